@@ -1,0 +1,1 @@
+"""Files in, arrays with labels and groups out."""

@@ -1,0 +1,100 @@
+"""Labelled segments, with their arrays in an on-disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+# softmax: one class of many. logit: one score, for the second of two classes. multilabel: a score a class.
+Output = Literal["softmax", "logit", "multilabel"]
+
+
+class ArrayCache:
+    """Arrays in one nameless file, mapped back on demand: the system keeps in memory what fits."""
+
+    def __init__(self, folder: str | Path | None = None):
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._map: mmap.mmap | None = None
+        self._entries: list[tuple[int, np.dtype, tuple[int, ...]]] = []
+        self.nbytes = 0
+
+    def add(self, array: np.ndarray) -> int:
+        """Store an array and return its index."""
+        self._entries.append((self.nbytes, array.dtype, array.shape))
+        self.nbytes += self._file.write(array.tobytes())
+        self.nbytes += self._file.write(bytes(16 - self.nbytes % 16))  # aligned, and never empty
+        return len(self._entries) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        """A read-only view; only the parts that are touched get read."""
+        offset, dtype, shape = self._entries[index]
+        if self._map is None or offset >= len(self._map):
+            self._file.flush()
+            self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray(shape, dtype, self._map, offset)
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    """One labelled thing: a phrase, a recording, a sequence, a photograph. The network sees its windows."""
+
+    name: str
+    labels: tuple[str, ...]  # exactly one, unless the output is multilabel
+    group: str  # segments of one group never lie on both sides of a split
+    path: Path | None
+    columns: Mapping[str, str]  # the other cells of its table row, for --group
+    info: Any  # whatever else the preset needs
+    digest: bytes  # of the array
+    _cache: ArrayCache = field(repr=False)
+    _index: int
+
+    @property
+    def data(self) -> np.ndarray:
+        return self._cache[self._index]
+
+
+class Dataset:
+    """What a preset reads. It adds segments, and may set `output`, `classes`, `notes` and `info`."""
+
+    def __init__(self, cache: str | Path | None = None):
+        self.segments: list[Segment] = []
+        self.output: Output = "softmax"
+        self.classes: list[str] = []  # left empty, the sorted labels
+        self.notes: list[str] = []  # shown to the user and kept in reports
+        self.info: dict[str, Any] = {}
+        self._cache = ArrayCache(cache)
+
+    def add(
+        self,
+        data: np.ndarray,
+        labels: str | Sequence[str],
+        *,
+        name: str,
+        group: str | None = None,
+        path: Path | None = None,
+        columns: Mapping[str, str] | None = None,
+        info: Any = None,
+    ) -> Segment:
+        """Cache `data`, which must not depend on other segments. With no group, it is a group of its own."""
+        segment = Segment(
+            name,
+            (labels,) if isinstance(labels, str) else tuple(labels),
+            f"#{len(self.segments)}" if group is None else group,
+            path,
+            columns or {},
+            info,
+            hashlib.sha256(np.ascontiguousarray(data)).digest()[:12],
+            self._cache,
+            self._cache.add(data),
+        )
+        self.segments.append(segment)
+        return segment

@@ -1,0 +1,19 @@
+"""The error for anything that the user can mend."""
+
+from __future__ import annotations
+
+import os
+
+
+class InputError(ValueError):
+    """A bad file or option. It reads `FILE, line N: cause`, and the command line shows no traceback."""
+
+    def __init__(self, cause: str, path: str | os.PathLike[str] | None = None, line: int | None = None):
+        super().__init__(cause, path, line)
+        self.cause, self.path, self.line = cause, path, line
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return self.cause
+        where = "" if self.line is None else f", line {self.line}"
+        return f"{os.fspath(self.path)}{where}: {self.cause}"

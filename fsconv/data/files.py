@@ -1,0 +1,79 @@
+"""Finding, opening and safely replacing files."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from fsconv.data.errors import InputError
+
+
+def suffix(path: Path) -> str:
+    """The lower-case ending that tells the format: `.fa` for `Reads.FA.gz`."""
+    return Path(path.name.lower().removesuffix(".gz").removesuffix(".bgz")).suffix
+
+
+def find_files(inputs: Iterable[str | Path], suffixes: Collection[str]) -> list[Path]:
+    """The named files, and the files under the named folders that have one of `suffixes`, sorted.
+
+    Hidden entries are passed over. Linked folders are followed, each once.
+    """
+    found: list[Path] = []
+    for path in map(Path, inputs):
+        if not path.exists():
+            raise InputError("no such file or folder", path)
+        found += _walk(path, suffixes, frozenset()) if path.is_dir() else [path]
+    return found
+
+
+def _walk(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in above:
+        return
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.is_dir():
+            yield from _walk(path, suffixes, above | {real})
+        elif suffix(path) in suffixes:
+            yield path
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8 text, gzipped if its name says so. A failure to read it becomes an `InputError`."""
+    opener = gzip.open if path.suffix.lower() in (".gz", ".bgz") else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise InputError("this is not UTF-8 text; save it as UTF-8", path) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}", path) from None
+
+
+@contextmanager
+def atomic(path: str | Path) -> Iterator[Path]:
+    """Yield a scratch path with the same ending, which replaces `path` only if the block succeeds."""
+    path = Path(path).resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{path.suffix}")
+    try:
+        yield scratch
+        with open(scratch, "rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: str | Path, value: Any) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""One training loop, cross-validation, the model file and prediction."""
