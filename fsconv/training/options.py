@@ -25,7 +25,8 @@ def option(
     `read`; `fit` (also the correlation); `net` (design, windows, network); or `predict`, which makes it an
     option of `fsconv predict` too.
     """
-    return dataclasses.field(default=default, metadata=dict(help=help, stage=stage, low=low, high=high))
+    metadata = {"help": help, "stage": stage, "low": low, "high": high}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def options(owner: Any) -> dict[str, dataclasses.Field]:

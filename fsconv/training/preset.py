@@ -72,6 +72,9 @@ class Preset:
         """`fsconv.design_shapes` for this network."""
         raise NotImplementedError
 
+    def draw(self, folder: Path) -> None:
+        """Write pictures of what `fit` learnt, for `fsconv shapes`."""
+
     # The network
 
     @property
@@ -125,6 +128,10 @@ class Preset:
     def scan(self, path: Path) -> Iterator[tuple[Any, np.ndarray | None]]:
         """Stream (tag, example) in constant memory. A tag is anything; a None example gets None scores."""
         raise NotImplementedError
+
+    def count(self, path: Path) -> int | None:
+        """About how many examples `scan` will give, if that is cheap to tell: for the progress bar."""
+        return None
 
     def rows(
         self, model: Model, path: Path, scored: Iterator[tuple[Any, Any]], tally: Tally
