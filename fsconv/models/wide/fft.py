@@ -1,0 +1,175 @@
+"""Large-kernel convolution by FFT, with untied bias, ReLU and max-pool applied tile by tile.
+
+A tile is the response of a few images to a few kernels. Only the pooled maps and the positions of their
+maxima outlive it, and the backward pass rebuilds each tile's gradient from those.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from scipy.fft import next_fast_len
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# Pixels in a tile: a CPU wants it in cache, an accelerator wants few launches.
+_CPU_TILE = 1 << 19
+_ACCELERATOR_TILE = 1 << 25
+
+
+class _Plan(NamedTuple):
+    size: tuple[int, int]  # of the transforms
+    rows: int  # of the response that the pool covers
+    columns: int
+    images: list[slice]
+    kernels: list[slice]
+
+
+def _plan(input: Tensor, weight: Tensor, pool: int) -> _Plan:
+    (images, _, height, width), (kernels, _, kernel_height, kernel_width) = input.shape, weight.shape
+    # A valid convolution never reads the wrapped part of a circular one, so the input needs no margin.
+    size = next_fast_len(height, real=True), next_fast_len(width, real=True)
+    maps = max(1, (_CPU_TILE if input.device.type == "cpu" else _ACCELERATOR_TILE) // (size[0] * size[1]))
+    # A square tile reads the fewest spectra per map.
+    image_step = max(1, min(images, int(maps**0.5)))
+    kernel_step = min(kernels, maps // image_step)
+    image_step = max(1, min(images, maps // kernel_step))
+    return _Plan(
+        size,
+        (height - kernel_height + 1) // pool * pool,
+        (width - kernel_width + 1) // pool * pool,
+        [slice(start, start + image_step) for start in range(0, images, image_step)],
+        [slice(start, start + kernel_step) for start in range(0, kernels, kernel_step)],
+    )
+
+
+def _spectra(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    """`rfft2(maps, s=size)` without transforming the rows that are all padding."""
+    return torch.fft.fft(torch.fft.rfft(maps, n=size[1]), n=size[0], dim=-2).contiguous()
+
+
+def _mix(images: Tensor, kernels: Tensor) -> Tensor:
+    """Multiply spectra (n, C, ...) and (k, C, ...) and sum over C, to (n, k, ...)."""
+    mixed = images[:, None, 0] * kernels[:, 0]
+    for channel in range(1, images.shape[1]):
+        mixed.addcmul_(images[:, None, channel], kernels[:, channel])
+    return mixed
+
+
+def _forward(
+    input: Tensor, weight: Tensor, bias: Tensor, pool: int, locate: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and if `locate` the flat position of each maximum in the covered response."""
+    plan = _plan(input, weight, pool)
+    output = input.new_empty(len(input), len(weight), plan.rows // pool, plan.columns // pool)
+    positions = torch.empty_like(output, dtype=torch.int32) if locate else None
+    spectra = [torch.fft.rfft2(input[images], s=plan.size) for images in plan.images]
+    for kernels in plan.kernels:
+        # The conjugate makes it a cross-correlation, like torch's. Scaling here saves a pass over each tile.
+        filters = _spectra(weight[kernels] / (plan.size[0] * plan.size[1]), plan.size).conj_physical_()
+        for images, spectrum in zip(plan.images, spectra, strict=True):
+            response = torch.fft.irfft2(_mix(spectrum, filters), s=plan.size, norm="forward")
+            response = response[..., : plan.rows, : plan.columns] + bias[kernels, : plan.rows, : plan.columns]
+            if positions is None:
+                by_rows = response.unflatten(2, (-1, pool)).amax(3)
+                output[images, kernels] = by_rows.unflatten(3, (-1, pool)).amax(4)
+            else:
+                pooled = F.max_pool2d(response, pool, return_indices=True)
+                output[images, kernels], positions[images, kernels] = pooled
+    return output.relu_(), positions
+
+
+def _bias_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, size: torch.Size) -> Tensor:
+    covered = gradient.new_zeros(size[0], plan.rows * plan.columns)
+    # One image's positions are distinct, so the sum has one order on every device.
+    for values, where in zip(gradient.flatten(2), positions.flatten(2), strict=True):
+        covered.scatter_add_(1, where.long(), values)
+    padding = (0, size[2] - plan.columns, 0, size[1] - plan.rows)
+    return F.pad(covered.view(-1, plan.rows, plan.columns), padding)
+
+
+def _response_spectra(plan: _Plan, gradient: Tensor, positions: Tensor) -> Tensor:
+    """Undo the pool for one tile: the spectra of the gradient of its response."""
+    flat = positions.flatten(2).long()
+    flat += flat // plan.columns * (plan.size[1] - plan.columns)
+    maps = gradient.new_zeros(*gradient.shape[:2], plan.size[0] * plan.size[1])
+    return torch.fft.rfft2(maps.scatter_(2, flat, gradient.flatten(2)).unflatten(2, plan.size))
+
+
+def _weight_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, input: Tensor, like: Tensor) -> Tensor:
+    result = torch.zeros_like(like)
+    spectra = [torch.fft.rfft2(input[images], s=plan.size).conj_physical_() for images in plan.images]
+    for kernels in plan.kernels if spectra else ():
+        # Each image of a tile has its own accumulator, which leaves one reduction for the very end.
+        sums = spectra[0].new_zeros(len(spectra[0]), len(like[kernels]), *spectra[0].shape[1:])
+        for images, spectrum in zip(plan.images, spectra, strict=True):
+            response = _response_spectra(plan, gradient[images, kernels], positions[images, kernels])
+            sums[: len(spectrum)].addcmul_(response[:, :, None], spectrum[:, None])
+        lags = torch.fft.irfft2(sums.sum(0).conj(), s=plan.size)
+        result[kernels] = lags[..., : like.shape[2], : like.shape[3]]
+    return result
+
+
+def _input_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, weight: Tensor, like: Tensor) -> Tensor:
+    if not plan.images:
+        return torch.zeros_like(like)
+    sums = torch.fft.rfft2(torch.zeros_like(like), s=plan.size)
+    for kernels in plan.kernels:
+        filters = _spectra(weight[kernels], plan.size).transpose(0, 1)
+        for images in plan.images:
+            response = _response_spectra(plan, gradient[images, kernels], positions[images, kernels])
+            sums[images] += _mix(response, filters)
+    return torch.fft.irfft2(sums, s=plan.size)[..., : like.shape[2], : like.shape[3]]
+
+
+class _FftConvReluPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, pool: int) -> Tensor:
+        output, positions = _forward(input, weight, bias, pool, locate=True)
+        ctx.save_for_backward(input, weight, output, positions)
+        ctx.pool, ctx.bias_size = pool, bias.shape
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, output, positions = ctx.saved_tensors
+        shared = _plan(input, weight, ctx.pool), gradient.where(output > 0, 0), positions
+        return (
+            _input_gradient(*shared, weight, input) if ctx.needs_input_grad[0] else None,
+            _weight_gradient(*shared, input, weight) if ctx.needs_input_grad[1] else None,
+            _bias_gradient(*shared, ctx.bias_size) if ctx.needs_input_grad[2] else None,
+            None,
+        )
+
+
+@torch.compiler.disable  # tracing would unroll the loop over tiles
+def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -> Tensor:
+    """`F.max_pool2d(F.relu(F.conv2d(input, weight) + bias), pool)`, without the full response maps.
+
+    input: (N, C, H, W); weight: (K, C, h, w); bias: (K, H - h + 1, W - w + 1).
+    Half-precision tensors are computed in float32. A NaN or an infinity spoils its whole image.
+    """
+    if input.ndim != 4 or weight.ndim != 4 or input.shape[1] != weight.shape[1]:
+        raise ValueError(
+            f"expected input (N, C, H, W) and weight (K, C, h, w), not {tuple(input.shape)} and "
+            f"{tuple(weight.shape)}"
+        )
+    if not input.is_floating_point():
+        raise TypeError(f"the input must be floating point, not {input.dtype}")
+    response = (len(weight), input.shape[2] - weight.shape[2] + 1, input.shape[3] - weight.shape[3] + 1)
+    if bias.shape != response:
+        raise ValueError(
+            f"an input of {tuple(input.shape[2:])} gives responses of {response}, but the untied bias "
+            f"is {tuple(bias.shape)}: it fixes the input's size"
+        )
+    if not 1 <= pool <= min(response[1:]):
+        raise ValueError(f"a pool of {pool} does not fit responses of {response[1:]}")
+    result_type = torch.promote_types(input.dtype, weight.dtype)
+    working_type = torch.promote_types(result_type, torch.float32)
+    input, weight, bias = (tensor.to(working_type).contiguous() for tensor in (input, weight, bias))
+    if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or bias.requires_grad):
+        return _FftConvReluPool.apply(input, weight, bias, pool).to(result_type)
+    return _forward(input, weight, bias, pool, locate=False)[0].to(result_type)

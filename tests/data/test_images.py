@@ -1,0 +1,142 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from fsconv.data.errors import InputError
+from fsconv.data.images import crop, labelled_images, read_image
+
+GREY = np.kron([[0, 80, 160], [240, 200, 40]], np.ones((16, 16))).astype(np.uint8)
+COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], axis=-1)
+
+
+def reread(tmp_path, image, name, side=32, **options):
+    image.save(tmp_path / name, **options)
+    return read_image(tmp_path / name, side).transpose(1, 2, 0).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("RGB", "a.png"),
+        ("RGBA", "a.png"),
+        ("P", "a.png"),
+        ("RGB", "a.JPG"),
+        ("CMYK", "a.jpg"),
+        ("RGB", "a.bmp"),
+    ],
+)
+def test_colour_modes(tmp_path, mode, name):
+    image = Image.fromarray(COLOUR).convert(mode, palette=Image.Palette.ADAPTIVE)
+    result = reread(tmp_path, image, name, quality=100, subsampling=0)
+    assert abs(result - COLOUR).max() <= (2 if "jpg" in name.lower() else 0)
+
+
+@pytest.mark.parametrize("levels", [GREY, GREY.astype(np.uint16) * 257, np.dstack([GREY, GREY * 0 + 255])])
+def test_grey_in_8_and_16_bits(tmp_path, levels):
+    assert (reread(tmp_path, Image.fromarray(levels), "a.png") == GREY[..., None]).all()
+
+
+def test_transparent_pixels_are_white(tmp_path):
+    expected = np.where(GREY == 80, 255, GREY)[..., None]
+    alpha = np.where(GREY == 80, 0, 255).astype(np.uint8)
+    for image, options in [
+        (Image.fromarray(np.dstack([GREY, GREY, GREY, alpha])), {}),
+        (Image.fromarray(GREY).convert("P"), {"transparency": 80}),
+        (Image.fromarray(GREY.astype(np.uint16) * 257), {"transparency": 80 * 257}),
+    ]:
+        assert (reread(tmp_path, image, "a.png", **options) == expected).all()
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [(2, GREY[:, ::-1]), (3, np.rot90(GREY, 2)), (6, np.rot90(GREY)), (8, np.rot90(GREY, 3))],
+)
+def test_exif_orientation(tmp_path, name, orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    assert (
+        abs(reread(tmp_path, Image.fromarray(stored), name, exif=exif, quality=100)[..., 0] - GREY).max() <= 1
+    )
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 700), st.integers(1, 700))
+def test_any_size(tmp_path, width, height):
+    result = reread(tmp_path, Image.new("L", (width, height), 90), "a.jpg", side=20)
+    expected = np.minimum(np.array([height, width]) * 20 / min(width, height), 80)
+    assert min(result.shape[:2]) == 20
+    assert abs(result.shape[:2] - expected).max() <= 2
+    assert (result == 90).all()
+
+
+@pytest.mark.parametrize("name", ["cut.jpg", "cut.png"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.95])
+def test_a_truncated_image_is_named(tmp_path, name, kept):
+    path = tmp_path / name
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)).save(path)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(InputError, match=f"{name}: .*damaged"):
+        read_image(path, 32)
+
+
+def test_an_oversized_image_is_refused_from_its_header(tmp_path):
+    path = tmp_path / "huge.png"
+    Image.fromarray(GREY).save(path)
+    png = bytearray(path.read_bytes())
+    png[16:24] = struct.pack(">II", 20_000, 20_000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    path.write_bytes(png)
+    with pytest.raises(InputError, match=r"huge\.png: the image is too large"):
+        read_image(path, 32)
+
+
+def test_crops():
+    image, rng = np.arange(24).reshape(1, 4, 6), np.random.default_rng(0)
+    assert crop(image, 2).tolist() == [[[8, 9], [14, 15]]]
+    assert {crop(image, 3, rng)[0, 0, 0] for _ in range(200)} == {0, 1, 2, 3, 6, 7, 8, 9}
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def labels(*paths):
+    return [(item.path.name, item.label) for item in labelled_images(paths)]
+
+
+def test_class_folders(tmp_path):
+    touch(tmp_path, "cat/a.JPG", "cat/young/b.png", "cat/._a.JPG", "dog/c.jpeg", "dog/Thumbs.db", "README.md")
+    expected = [("a.JPG", "cat"), ("b.png", "cat"), ("c.jpeg", "dog")]
+    assert labels(tmp_path) == labels(tmp_path / "cat", tmp_path / "dog") == expected
+
+
+def test_a_table(tmp_path):
+    touch(tmp_path, "photos/a.jpg", "photos/b.jpg")
+    table = tmp_path / "labels.csv"
+    table.write_text("My pets\nFileName;Class\nphotos/a.jpg;cat\n\nphotos\\b.jpg;dog\n")
+    assert labels(table) == labels(tmp_path) == [("a.jpg", "cat"), ("b.jpg", "dog")]
+    table.write_text("path,label\nphotos/c.jpg,cat\n")
+    with pytest.raises(InputError, match=r"line 2: there is no file .*c\.jpg"):
+        labels(table)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["notes.txt"], "no images"),
+        (["cat/a.jpg", "dog/b.jpg", "c.jpg"], r"c\.jpg: this image is in no class folder"),
+        (["training_set/cat/a.jpg", "Test/cat/b.jpg"], "splits, not classes"),
+    ],
+)
+def test_unclear_layouts_are_refused(tmp_path, names, message):
+    touch(tmp_path, *names)
+    with pytest.raises(InputError, match=message):
+        labels(tmp_path)
