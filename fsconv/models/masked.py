@@ -1,0 +1,59 @@
+"""The same network as stock PyTorch runs it: dense kernels with a mask. It is the peer in every comparison."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fsconv.functional import STOCK_CONV
+from fsconv.modules import ShapedLayer
+from fsconv.shape import Shape
+from fsconv.window import window
+
+_MAX_POOL = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
+
+
+class MaskedConv(nn.Module):
+    """A zero-padded shaped layer as a dense convolution over its taps' bounding box."""
+
+    mask: Tensor | None
+
+    def __init__(self, layer: ShapedLayer) -> None:
+        super().__init__()
+        if layer.transposed or layer.padding_mode != "zeros":
+            raise ValueError("only zero-padded, untransposed layers have a masked twin; use fsconv.to_dense")
+        taps = window(layer.rank, layer.shape, layer.stride, layer.padding, layer.dilation)
+        offsets = torch.tensor(layer.shape.offsets) + torch.tensor(layer.shape.origin)
+        first, last = offsets.amin(0), offsets.amax(0)
+        box = Shape(offsets - first)
+        holes = zip(first.tolist(), (torch.tensor(layer.kernel_size) - 1 - last).tolist(), strict=True)
+        pads = [
+            (before - front * d, after - back * d)
+            for (before, after), (front, back), d in zip(taps.padding, holes, taps.dilation, strict=True)
+        ]
+        even = all(0 <= before == after for before, after in pads)
+        self.pad = None if even else taps._replace(padding=tuple(pads)).pad_argument()
+        self.options = taps.stride, [before * even for before, _ in pads], taps.dilation, layer.groups
+        weight = layer.weight.detach()
+        self.weight = nn.Parameter(box.to_dense(weight))
+        self.bias = copy.deepcopy(layer.bias)
+        self.register_buffer("mask", None if box.is_box else box.to_dense(torch.ones_like(weight)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight if self.mask is None else self.weight * self.mask
+        x = x if self.pad is None else F.pad(x, self.pad)
+        return STOCK_CONV[weight.ndim - 2](x, weight, self.bias, *self.options)
+
+
+def masked_twin(net: nn.Module) -> nn.Module:
+    """A copy of a layer or network in which stock modules take the place of every shaped one."""
+    twins: dict[int, nn.Module] = {}
+    for layer in net.modules():
+        if isinstance(layer, ShapedLayer):
+            twin: nn.Module = MaskedConv(layer)
+            if (pool := getattr(layer, "pool", None)) is not None:
+                pooling = [_MAX_POOL[layer.rank](pool)] if max(pool) > 1 else []
+                twin = nn.Sequential(twin, nn.ReLU(inplace=True), *pooling)
+            twins[id(layer)] = twin
+    return copy.deepcopy(net, twins)

@@ -1,0 +1,143 @@
+"""The three bilinear ops: their checks, their outputs, and the call to a back end.
+
+Each takes its tensors, then `offsets` (flat, with padding and dilation folded in), `stride` and `groups`.
+The two that give feature maps also take those maps' spatial `size` and layout.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsconv import backends
+from fsconv.backends.geometry import Geometry, unflatten
+from fsconv.ops.registry import define
+
+Ints = Sequence[int]
+
+GEOMETRY = "int[] offsets, int[] stride, int groups"
+MAP_ARGUMENTS = f"Tensor input, Tensor weight, Tensor? bias, {GEOMETRY}, SymInt[] size, bool channels_last"
+
+
+def geometry(offsets: Ints, stride: Ints, groups: int) -> Geometry:
+    return unflatten(tuple(offsets), tuple(stride), groups)
+
+
+def empty_maps(like: Tensor, sizes: Ints, channels_last: bool) -> Tensor:
+    """An uninitialised (N, C, *spatial) tensor."""
+    if not channels_last:
+        return like.new_empty(sizes)
+    strides = [1] * len(sizes)
+    step = sizes[1]
+    for axis in (*range(len(sizes) - 1, 1, -1), 0):
+        strides[axis], step = step, step * sizes[axis]
+    return like.new_empty_strided(sizes, strides)
+
+
+def _check_operands(x: Tensor, other: Tensor, name: str) -> None:
+    if other.dtype != x.dtype:
+        raise TypeError(f"the input has dtype {x.dtype} but the {name} has dtype {other.dtype}")
+    if other.device != x.device:
+        raise ValueError(f"the input is on device {x.device} but the {name} is on device {other.device}")
+    if x.layout != torch.strided or other.layout != torch.strided:
+        raise TypeError(f"the input and the {name} must be dense; got {x.layout} and {other.layout}")
+
+
+def _count_taps(x: Tensor, offsets: Ints, stride: Ints, groups: int) -> int:
+    rank = len(stride)
+    if not 1 <= rank <= 3 or x.ndim != rank + 2:
+        raise ValueError(f"expected (batch, channels) and {rank} spatial axes; got {tuple(x.shape)}")
+    if not offsets or len(offsets) % rank:
+        raise ValueError(f"{len(offsets)} coordinates do not make a list of {rank}D offsets")
+    if groups < 1 or min(stride) < 1:
+        raise ValueError(f"groups and stride must be positive; got {groups} and {tuple(stride)}")
+    return len(offsets) // rank
+
+
+def out_channels(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Ints,
+    stride: Ints,
+    groups: int,
+    size: Ints,
+    transposed: bool = False,
+) -> int:
+    """Checks the arguments of an op that gives feature maps, and returns their channel count."""
+    taps = _count_taps(x, offsets, stride, groups)
+    _check_operands(x, weight, "weight")
+    if weight.ndim != 3 or weight.shape[2] != taps:
+        raise ValueError(
+            f"the weight holds live taps only, so its size must be (channels, channels / groups, {taps}); "
+            f"got {tuple(weight.shape)} (shape.from_dense packs a dense weight)"
+        )
+    whole, per_group, _ = weight.shape
+    takes, gives = (whole, per_group * groups) if transposed else (per_group * groups, whole)
+    if whole % groups:
+        raise ValueError(f"the weight's {whole} channels do not divide into {groups} groups")
+    if x.shape[1] != takes:
+        raise ValueError(
+            f"a weight of size {tuple(weight.shape)} with groups={groups} takes {takes} channels, "
+            f"but the input has {x.shape[1]} channels"
+        )
+    if bias is not None:
+        _check_operands(x, bias, "bias")
+        if bias.shape != (gives,):
+            raise ValueError(f"expected a bias for {gives} channels; got one of size {tuple(bias.shape)}")
+    if len(size) != len(stride):
+        raise ValueError(f"expected an output size with {len(stride)} axes; got {tuple(size)}")
+    return gives
+
+
+def _define_map_op(name: str, transposed: bool) -> Any:
+    def allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+        offsets, stride, groups, size, channels_last = args
+        channels = out_channels(x, weight, bias, offsets, stride, groups, size, transposed)
+        return empty_maps(x, (x.shape[0], channels, *size), channels_last)
+
+    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+        out = allocate(x, weight, bias, *args)
+        if x.numel() and out.numel():
+            backend = backends.select(x)
+            (backend.input_grad if transposed else backend.forward)(x, weight, bias, out, geometry(*args[:3]))
+        elif bias is None:
+            out.zero_()
+        else:
+            out.movedim(1, -1).copy_(bias)
+        return out
+
+    return define(f"{name}({MAP_ARGUMENTS}) -> Tensor", allocate, kernel)
+
+
+def _allocate_weight_grad(
+    x: Tensor, grad: Tensor, offsets: Ints, stride: Ints, groups: int
+) -> tuple[Tensor, Tensor]:
+    taps = _count_taps(x, offsets, stride, groups)
+    _check_operands(x, grad, "gradient")
+    if grad.ndim != x.ndim or grad.shape[0] != x.shape[0] or x.shape[1] % groups or grad.shape[1] % groups:
+        raise ValueError(
+            f"a gradient of size {tuple(grad.shape)} does not fit an input of size {tuple(x.shape)} "
+            f"with groups={groups}"
+        )
+    return x.new_empty((grad.shape[1], x.shape[1] // groups, taps)), x.new_empty((grad.shape[1],))
+
+
+def _weight_grad(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    weight_out, bias_out = _allocate_weight_grad(x, grad, *args)
+    if x.numel() and grad.numel():
+        backends.select(x).weight_grad(x, grad, weight_out, bias_out, geometry(*args))
+    else:
+        weight_out.zero_()
+        bias_out.copy_(grad.sum((0, *range(2, grad.ndim))))
+    return weight_out, bias_out
+
+
+CONV = _define_map_op("conv", transposed=False)
+INPUT_GRAD = _define_map_op("conv_input_grad", transposed=True)
+WEIGHT_GRAD = define(
+    f"conv_weight_grad(Tensor input, Tensor grad, {GEOMETRY}) -> (Tensor, Tensor)",
+    _allocate_weight_grad,
+    _weight_grad,
+)

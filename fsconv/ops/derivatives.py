@@ -1,0 +1,101 @@
+"""The three bilinear ops differentiate into one another, which gives derivatives of every order."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fsconv.ops.bilinear import CONV, INPUT_GRAD, WEIGHT_GRAD
+from fsconv.ops.registry import differentiable
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _save(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Any, ...]) -> None:
+    ctx.save_for_backward(a, b)
+    ctx.save_for_forward(a, b)
+    ctx.rest = rest
+
+
+def _save_map_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, *rest = inputs
+    _save(ctx, x, weight, tuple(rest))
+
+
+def _map_jvp(ctx: Any, op: Callable[..., Tensor], dx: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
+    x, weight = ctx.saved_tensors
+    return op(dx, weight, None, *ctx.rest) + op(x, dw, db, *ctx.rest)
+
+
+def conv_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, rest: tuple[Any, ...], needs: tuple[bool, ...]
+) -> Gradients:
+    """The gradients of `conv`'s input, weight and bias, as far as `needs` asks for them."""
+    *geometry, _, channels_last = rest
+    dx = dw = db = None
+    if needs[0]:
+        dx = conv_input_grad(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last)
+    if needs[1]:
+        dw, db = conv_weight_grad(x.conj(), grad, *geometry)
+    elif needs[2]:
+        db = _sum_per_channel(grad)
+    return dx, dw, db if needs[2] else None
+
+
+def _sum_per_channel(maps: Tensor) -> Tensor:
+    return maps.sum((0, *range(2, maps.ndim)))
+
+
+class ShapedConv:
+    setup_context = staticmethod(_save_map_inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, weight = ctx.saved_tensors
+        return *conv_backward(grad, x, weight, ctx.rest, ctx.needs_input_grad), *[None] * len(ctx.rest)
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, *_: None) -> Tensor:
+        return _map_jvp(ctx, conv, dx, dw, db)
+
+
+class ShapedConvInputGrad:
+    setup_context = staticmethod(_save_map_inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, weight = ctx.saved_tensors
+        *geometry, _, channels_last = ctx.rest
+        needs = ctx.needs_input_grad
+        dx = conv(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last) if needs[0] else None
+        dw = conv_weight_grad(grad, x.conj(), *geometry)[0] if needs[1] else None
+        return dx, dw, _sum_per_channel(grad) if needs[2] else None, *[None] * len(ctx.rest)
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, *_: None) -> Tensor:
+        return _map_jvp(ctx, conv_input_grad, dx, dw, db)
+
+
+class ShapedConvWeightGrad:
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, inputs[0], inputs[1], inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, dw: Tensor, db: Tensor) -> Gradients:
+        x, grad = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        dx = conv_input_grad(grad.conj(), dw, None, *ctx.rest, x.shape[2:], False) if needs[0] else None
+        dgrad = conv(x.conj(), dw, db, *ctx.rest, grad.shape[2:], False) if needs[1] else None
+        return dx, dgrad, *[None] * len(ctx.rest)
+
+    @staticmethod
+    def jvp(ctx: Any, dx: Tensor, dgrad: Tensor, *_: None) -> tuple[Tensor, Tensor]:
+        x, grad = ctx.saved_tensors
+        dw, db = conv_weight_grad(x, dgrad, *ctx.rest)
+        return dw + conv_weight_grad(dx, grad, *ctx.rest)[0], db
+
+
+conv = differentiable(CONV, ShapedConv)
+conv_input_grad = differentiable(INPUT_GRAD, ShapedConvInputGrad)
+conv_weight_grad = differentiable(WEIGHT_GRAD, ShapedConvWeightGrad)

@@ -1,0 +1,73 @@
+"""How a shape slides over its input: torch's stride, padding and dilation, checked and folded into offsets."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from fsconv.shape import Ints, Shape, per_axis
+
+IntOrInts = int | Sequence[int]
+Padding = IntOrInts | str
+
+
+class Window(NamedTuple):
+    offsets: Ints  # flat; a tap reads the input at output position * stride + its offset
+    stride: Ints
+    dilation: Ints
+    padding: tuple[tuple[int, int], ...]  # (before, after) for each axis
+    slack: Ints  # the padding less the dilated frame, for each axis
+
+    def output_size(self, size: Sequence[int]) -> list[int]:
+        output = [(n + slack) // s + 1 for n, slack, s in zip(size, self.slack, self.stride, strict=True)]
+        for n in output:
+            if n < 1:
+                raise ValueError(
+                    f"an input of size {tuple(size)} with padding {self.padding} is smaller than the "
+                    "shape's frame"
+                )
+        return output
+
+    def input_size(self, size: Sequence[int]) -> list[int]:
+        """The smallest input that gives this output: the size of a transposed convolution's output."""
+        return [(n - 1) * s - slack for n, slack, s in zip(size, self.slack, self.stride, strict=True)]
+
+    def pad_argument(self) -> list[int]:
+        """The padding as `F.pad` takes it."""
+        return [side for pair in self.padding[::-1] for side in pair]
+
+
+def window(rank: int, shape: Shape, stride: IntOrInts, padding: Padding, dilation: IntOrInts) -> Window:
+    if not torch.compiler.is_compiling():
+        try:
+            return _cached(rank, shape, stride, padding, dilation)
+        except TypeError:  # lists have no hash, and a true fault is raised again below
+            pass
+    return _resolve(rank, shape, stride, padding, dilation)
+
+
+def _resolve(rank: int, shape: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    if not isinstance(shape, Shape):
+        raise TypeError(f"shape must be an fsconv.Shape, such as Shape(offsets); got {type(shape).__name__}")
+    if shape.ndim != rank:
+        raise ValueError(f"a {rank}D convolution needs a {rank}D shape; got a {shape.ndim}D shape")
+    stride = per_axis(stride, rank, "stride", minimum=1)
+    dilation = per_axis(dilation, rank, "dilation", minimum=1)
+    if not isinstance(padding, str):
+        pads = tuple((p, p) for p in per_axis(padding, rank, "padding", minimum=0))
+    elif padding == "valid":
+        pads = ((0, 0),) * rank
+    elif padding != "same":
+        raise ValueError(f"padding is 'same', 'valid' or a number of cells; got {padding!r}")
+    elif max(stride) > 1:
+        raise ValueError("padding='same' is not supported for strided convolutions")
+    else:
+        pads = shape.same_padding(dilation)
+    axes = range(rank)
+    offsets = [(tap[i] + shape.origin[i]) * dilation[i] - pads[i][0] for tap in shape.offsets for i in axes]
+    slack = [pads[i][0] + pads[i][1] - dilation[i] * (shape.kernel_size[i] - 1) - 1 for i in axes]
+    return Window(tuple(offsets), stride, dilation, pads, tuple(slack))
+
+
+_cached = lru_cache(maxsize=1024, typed=True)(_resolve)
