@@ -1,0 +1,81 @@
+"""Reads any stretch of a sound file at any rate, without decoding the rest of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+
+from fsconv.data.errors import InputError
+
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".w64", ".rf64")
+
+# Decoded on each side of a stretch and thrown away. It covers the resampler's filter, and the
+# frames that an MP3 decoder needs after a seek to refill its bit reservoir.
+MARGIN_SECONDS = 0.25
+MARGIN_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Sound:
+    """A sound file's header. No file stays open, so any thread may read from one `Sound`."""
+
+    path: Path
+    rate: int
+    length: int  # samples per channel
+
+    @classmethod
+    def open(cls, path: Path) -> Sound:
+        if not path.is_file():
+            raise InputError("no such sound file", path)
+        if path.stat().st_size == 0:
+            raise InputError("the file is empty", path)
+        try:
+            with soundfile.SoundFile(path) as file:
+                sound = cls(path, file.samplerate, file.frames)
+        except soundfile.LibsndfileError as error:
+            raise InputError(f"not readable as sound: {error.error_string}", path) from error
+        if sound.length == 0:
+            raise InputError("the file is empty: it has a header and no samples", path)
+        if sound.length == np.iinfo(np.int64).max:  # libsndfile's word for "unknown"
+            raise InputError("the file states no length; it was cut short or never closed", path)
+        return sound
+
+    @property
+    def seconds(self) -> float:
+        return self.length / self.rate
+
+    def read(self, start: int, stop: int, rate: int) -> np.ndarray:
+        """Samples start..stop of the recording resampled to `rate`: (channels, stop - start) float32.
+
+        What lies before the recording's beginning or after its end is zero.
+        """
+        # Decoding begins at an instant that is a whole sample at both rates, so times never drift.
+        ticks = math.gcd(self.rate, rate)
+        margin = MARGIN_SECONDS + MARGIN_SAMPLES / min(self.rate, rate)
+        tick = max(0, math.floor((start / rate - margin) * ticks))
+        samples = self._decode(tick * (self.rate // ticks), math.ceil((stop / rate + margin) * self.rate))
+        if rate != self.rate:
+            samples = soxr.resample(samples, self.rate, rate)
+        skip = start - tick * (rate // ticks)
+        lead = max(0, -skip)
+        kept = samples[skip + lead : max(0, skip + stop - start)]
+        out = np.zeros((samples.shape[1], stop - start), np.float32)
+        out[:, lead : lead + len(kept)] = kept.T
+        return out
+
+    def _decode(self, start: int, stop: int) -> np.ndarray:
+        """(samples, channels) at the file's own rate; shorter than asked for at the file's end."""
+        start, stop = min(start, self.length), min(stop, self.length)
+        try:
+            samples, _ = soundfile.read(self.path, start=start, stop=stop, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            where = f"between {start / self.rate:.1f} s and {stop / self.rate:.1f} s"
+            raise InputError(f"damaged {where}: {error.error_string}", self.path) from error
+        if not np.isfinite(samples).all():
+            raise InputError("holds samples that are NaN or infinite", self.path)
+        return samples

@@ -1,0 +1,265 @@
+"""What the birdsong and wingbeat presets share: reading, windows, and the network's input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+import fsconv
+from fsconv.data.audio.layouts import listing, read_survey
+from fsconv.data.audio.sound import SUFFIXES, Sound
+from fsconv.data.audio.spectrogram import BAND_TOPS, STEPS_PER_DB, Image, Spectrogram
+from fsconv.data.audio.survey import Recording
+from fsconv.data.audio.windows import Cut, Cutter, Picker, picked, pieces, sliding
+from fsconv.data.dataset import Dataset, Output, Segment
+from fsconv.data.errors import InputError
+from fsconv.data.progress import progress
+from fsconv.training import detection
+from fsconv.training.options import option
+from fsconv.training.preset import Preset, Tally, Window
+from fsconv.training.presets import sound_reports as reports
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fsconv.shape import Shape
+    from fsconv.training.model import Model
+
+UNIT_DB = 10  # the level that the network sees as 1
+BACKGROUND_BLOCKS = 1000  # most blocks decoded in search of background: 3 hours of bird song
+BACKGROUND_WINDOWS = 1000  # taken from them, or as many as the calls have if that is more
+THRESHOLD = 0.5
+
+
+@dataclass
+class SoundPreset(Preset):
+    layers = 8
+    axes = ("frequency", "time")
+    suffixes = SUFFIXES
+    default: ClassVar[Spectrogram]
+    window: ClassVar[int]  # frames
+    radius: ClassVar[tuple[int, int]]  # of the correlation
+    pick: ClassVar[Picker]
+
+    band: tuple[float, float] | None = option(
+        None, "lowest and highest frequency in Hz; by default it covers those of the marked calls", low=0
+    )
+    label_column: str | None = option(None, "the tables' label column, if not label, species or annotation")
+    annotated: bool = option(False, "every call in the marked files is marked: train a detector")
+    background: tuple[str, ...] = option((), "folders of sound with none of the classes: train a detector")
+    width: float = option(1.0, "scales the network's channels and units", "net", low=0.01, high=8)
+    dropout: float = option(0.2, "dropout before each dense layer", "net", low=0, high=0.9)
+    format: Literal["files", "events", "raven"] | None = option(
+        None,
+        "a row for each file (a classifier's default) or each event (a detector's), or Raven's",
+        "predict",
+    )
+    threshold: float | None = option(
+        None, f"least score of a detection (default {THRESHOLD})", "predict", low=0, high=1
+    )
+
+    _read: dict[str, Any] = field(default_factory=dict, init=False, repr=False)  # for `fit` to keep
+
+    def check(self) -> None:
+        if self.band:
+            self.default.with_band(*self.band)
+
+    @property
+    def spectrogram(self) -> Spectrogram:
+        return Spectrogram(**self.state["spectrogram"])
+
+    @property
+    def cutoff(self) -> float:
+        return THRESHOLD if self.threshold is None else self.threshold
+
+    # Reading
+
+    def read(self, paths: Sequence[Path], data: Dataset) -> None:
+        survey = read_survey(
+            paths,
+            label_column=self.label_column,
+            annotated=self.annotated,
+            background=[Path(folder) for folder in self.background],
+        )
+        recordings = data.info["recordings"] = list(survey.recordings.values())
+        spectrogram = self.default.with_band(*(self.band or self._covering_band(recordings)))
+        detector = any(recording.complete for recording in recordings)
+        self._read = {"spectrogram": asdict(spectrogram), "detector": detector}
+        data.output = "multilabel" if detector else "softmax"
+        data.notes += survey.notes
+
+        def cutter(recording: Recording) -> Cutter:
+            return Cutter(recording, Image(recording.sound, spectrogram), self.window, type(self).pick)
+
+        silent = {}
+        for recording in progress(recordings, "reading", unit="file"):
+            source = cutter(recording)
+            for array, cut in source.for_detection() if detector else source.for_classes():
+                segment = _add(data, recording, array, cut)
+                if not array.any():
+                    silent[segment.name] = True
+        low, high = spectrogram.band
+        seconds = self.window * spectrogram.frame_seconds
+        data.notes.append(f"Windows of {seconds:.2f} s, from {low:.0f} to {high:.0f} Hz.")
+        if silent:
+            data.notes.append(f"Silent in that band, yet labelled: {listing(list(silent), 10)}.")
+        if short := [r.sound.path for r in recordings if r.sound.seconds < seconds]:
+            data.notes.append(f"Shorter than a window, and padded with silence: {listing(short, 10)}.")
+        if detector:
+            complete = [recording for recording in recordings if recording.complete]
+            _add_background(data, complete, map(cutter, complete))
+
+    def _covering_band(self, recordings: Sequence[Recording]) -> tuple[float, float]:
+        """From 0 Hz to a tenth above the highest call; the preset's own band for calls with no frequency."""
+        tops = [
+            min(1.1 * call.high if call.high else self.default.band[1], recording.sound.rate / 2)
+            for recording in recordings
+            for call in recording.calls
+        ]
+        return 0.0, float(np.clip(max(tops), *BAND_TOPS))
+
+    def fit(self, segments: Sequence[Segment], rng: np.random.Generator) -> None:
+        if self._read["detector"] and all(segment.labels for segment in segments):
+            raise InputError("all the background was held out for testing; give several background files")
+        calls = [segment.info.call for segment in segments if segment.labels]
+        self.state.update(self._read, bounds=reports.class_bounds(calls))
+
+    def correlation(self, segments: Sequence[Segment]) -> Any:
+        return fsconv.correlation((self.collate([s.data])[0, 0] for s in segments if s.labels), self.radius)
+
+    def design(self, correlation: Any, dfmax: tuple[int, ...]) -> Any:
+        return fsconv.design_shapes(correlation, dfmax=dfmax, size=(self.spectrogram.bins, self.window))
+
+    def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
+        network = getattr(fsconv.models, f"{self.name}_net")
+        return network(shapes, outputs, (self.spectrogram.bins, self.window), self.width, self.dropout)
+
+    # Windows
+
+    def windows(self, segment: Segment, training: bool) -> Sequence[int]:
+        return range(len(segment.info.starts))
+
+    def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
+        array, start, jitter = segment.data, segment.info.starts[position], segment.info.jitter
+        if rng is not None:
+            start = rng.integers(
+                max(0, start - jitter), min(array.shape[1] - self.window, start + jitter) + 1
+            )
+        return array[:, start : start + self.window]
+
+    def collate(self, examples: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(examples)[:, None] * np.float32(1 / (STEPS_PER_DB * UNIT_DB))
+
+    def targets(self, windows: Sequence[Window], classes: Sequence[str], output: Output) -> np.ndarray:
+        labels = (s.info.labels[at] if s.info.labels else s.labels for s, at in windows)
+        return np.array([[name in heard for name in classes] for heard in labels], np.float32)
+
+    # Prediction
+
+    def header(self, model: Model) -> Sequence[str]:
+        if not self.state["detector"] and (self._format != "files" or self.threshold is not None):
+            raise InputError(
+                "this model was trained without background, so it calls every window one of its classes "
+                "and cannot report detections; train it with --annotated or --background"
+            )
+        return reports.header(self._format, model.classes)
+
+    @property
+    def _format(self) -> str:
+        return self.format or ("events" if self.state["detector"] else "files")
+
+    def scan(self, path: Path) -> Iterator[tuple[Any, np.ndarray | None]]:
+        """Windows tagged (start, end) in seconds: all for a detector, else those that hold the animal."""
+        image = Image(Sound.open(path), self.spectrogram)
+        step, length = image.spectrogram.frame_seconds, image.sound.seconds
+        if self.state["detector"]:
+            windows = ((at, image.cut(at, at + self.window)) for at in sliding(image.frames, self.window))
+        else:
+            windows = (
+                (left + at, array[:, at : at + self.window])
+                for left, array in pieces(image, 0, image.frames, self.window)
+                for at in picked(array, self.window, type(self).pick)
+            )
+        for at, window in windows:
+            yield (at * step, min((at + self.window) * step, length)), window if window.any() else None
+
+    def count(self, path: Path) -> int:
+        return len(sliding(self.spectrogram.frames(Sound.open(path)), self.window))
+
+    def rows(
+        self, model: Model, path: Path, scored: Iterator[tuple[Any, Any]], tally: Tally
+    ) -> Iterator[Sequence[object]]:
+        if self._format == "files":
+            yield reports.file_row(
+                path, scored, model.classes, self.cutoff if self.state["detector"] else None
+            )
+            return
+        events = detection.merge_windows(reports.naming_silence(path, scored), model.classes, self.cutoff)
+        if self._format == "raven":
+            yield from reports.raven_rows(path, events, self.state["bounds"], self.spectrogram.band, tally)
+        else:
+            yield from ((str(path), *event) for event in events)
+
+    # Evaluation of a detector, on whole files
+
+    def assess(self, model: Model, data: Dataset, test: Sequence[Segment]) -> Any:
+        if not self.state["detector"]:
+            return None
+        held_out, counts = set(test), []
+        paths = {s.path for s in test} - {s.path for s in data.segments if s not in held_out}
+        for recording in progress([r for r in data.info["recordings"] if r.sound.path in paths], "scanning"):
+            scored = model.stream(self.scan(recording.sound.path))
+            events = detection.merge_windows(scored, model.classes, self.cutoff)
+            counts.append(detection.count_events(events, recording, model.classes))
+        return detection.add_counts(counts)
+
+    def summarise(self, assessed: Sequence[Any]) -> dict[str, Any]:
+        if not (counts := detection.add_counts(filter(None, assessed))):
+            return {}
+        overall = detection.figures(detection.overall(counts))
+        return {
+            **{name: value for name, value in overall.items() if value is not None},
+            "detections": [{"class": name, **detection.figures(part)} for name, part in counts.items()],
+        }
+
+
+def _add(data: Dataset, recording: Recording, array: np.ndarray, cut: Cut) -> Segment:
+    path, call = recording.sound.path, cut.call
+    if call is None:
+        name, labels = f"{path} background", []
+    else:
+        name = f"{path} {call.start:g}-{call.end:g} s" if call.timed else str(path)
+        labels = sorted({call.label}.union(*cut.labels or ()))
+    columns = (call or recording.calls[0]).columns if recording.calls else {}
+    return data.add(array, labels, name=name, group=recording.group, path=path, columns=columns, info=cut)
+
+
+def _add_background(data: Dataset, recordings: Sequence[Recording], cutters: Iterator[Cutter]) -> None:
+    """Sample the unmarked time of fully marked recordings, each in proportion to its length."""
+    wanted = max(BACKGROUND_WINDOWS, sum(len(segment.info.starts) for segment in data.segments))
+    total = sum(recording.sound.seconds for recording in recordings)
+    taken, marked, quiet = 0, {}, {}
+    for recording, cutter in zip(progress(recordings, "background", unit="file"), cutters, strict=True):
+        share = recording.sound.seconds / total
+        for array, cut in cutter.background(math.ceil(share * BACKGROUND_BLOCKS), math.ceil(share * wanted)):
+            _add(data, recording, array, cut)
+            taken += len(cut.starts)
+            (marked if recording.calls else quiet)[recording.sound.path] = True
+    if not taken:
+        raise InputError(
+            "there is no background: all the sound that could serve is marked as calls, or silent"
+        )
+    sources = [
+        f"{kind} {len(files)} file{'s' * (len(files) > 1)} {how} ({listing(list(files))})"
+        for kind, how, files in (
+            ("the unmarked time of", "with marks", marked),
+            ("all of", "with no calls", quiet),
+        )
+        if files
+    ]
+    data.notes.append(f"Background: {taken} windows, drawn from {' and from '.join(sources)}.")

@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+import soundfile
+
+from fsconv.data.audio.layouts import read_survey
+from fsconv.data.errors import InputError
+
+RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)"
+
+
+def folder(root, files):
+    """A sound file of that many seconds for each number, a text file for each string."""
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str):
+            (root / name).write_text(content)
+        else:
+            soundfile.write(root / name, np.zeros(content * 8000), 8000)
+    return root
+
+
+def raven(columns, *rows):
+    lines = [f"{n}\tSpectrogram 1\t1\t" + "\t".join(map(str, row)) for n, row in enumerate(rows, 1)]
+    return "\n".join(["\t".join([RAVEN, *columns]), *lines]) + "\n"
+
+
+def calls(root, *inputs, **options):
+    survey = read_survey([root / name for name in inputs] or [root], **options)
+    return {
+        r.sound.path.relative_to(root).as_posix(): [(c.label, c.start, c.end) for c in r.calls]
+        for r in survey.recordings.values()
+    }
+
+
+def test_class_folders_keep_files_of_one_name_apart(tmp_path):
+    folder(tmp_path, {"owl/a.wav": 1, "owl/2024/a.FLAC": 2, "wren/a.wav": 3, "README.txt": "My notes"})
+    expected = {
+        "owl/2024/a.FLAC": [("owl", 0, 2)],
+        "owl/a.wav": [("owl", 0, 1)],
+        "wren/a.wav": [("wren", 0, 3)],
+    }
+    assert calls(tmp_path) == expected
+    assert len({r.group for r in read_survey([tmp_path]).recordings.values()}) == 3
+
+
+def test_a_label_table_with_and_without_times(tmp_path):
+    table = "File;Species;Recording;Start;End\nx\\a.wav;owl;night;0,5;1,5\ny/a.wav;wren;night;;\n"
+    folder(tmp_path, {"x/a.wav": 2, "y/a.wav": 3, "labels.csv": table})
+    assert (
+        calls(tmp_path)
+        == calls(tmp_path, "labels.csv")
+        == {
+            "x/a.wav": [("owl", 0.5, 1.5)],
+            "y/a.wav": [("wren", 0, 3)],
+        }
+    )
+    assert {r.group for r in read_survey([tmp_path]).recordings.values()} == {"night"}
+
+
+@pytest.mark.parametrize(
+    "row, cause",
+    [
+        ("x/b.wav,owl,0,1", "x/b.wav was not found"),
+        ("y/a.wav,owl,0,1", "y/a.wav was not found"),
+        ("x/a.wav,,0,1", "label is empty"),
+        ("x/a.wav,owl,1,", "end is empty"),
+        ("x/a.wav,owl,1,0.5", "must run forward"),
+        ("x/a.wav,owl,1,9", "past the end"),
+        ("x/a.wav,owl,soon,9", "not a number"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_line(tmp_path, row, cause):
+    folder(tmp_path, {"x/a.wav": 2, "labels.csv": f"path,label,start,end\nx/a.wav,owl,0,1\n{row}\n"})
+    with pytest.raises(InputError, match=rf"labels\.csv, line 3: .*{cause}"):
+        calls(tmp_path)
+
+
+def test_an_empty_raven_table_is_a_file_with_no_calls_and_no_table_is_no_evidence(tmp_path):
+    files = {"a.wav": 2, "b.wav": 2, "c.wav": 2, "b.Table.1.selections.txt": raven([])}
+    folder(tmp_path, {**files, "a.Table.1.selections.txt": raven(["Species"], (0.5, 1, 100, 900, "owl"))})
+    assert calls(tmp_path) == {"a.wav": [("owl", 0.5, 1)], "b.wav": []}
+    for annotated in (False, True):
+        survey = read_survey([tmp_path], annotated=annotated)
+        assert [r.complete for r in survey.recordings.values()] == [annotated, True]
+        assert "c.wav" in survey.notes[0]
+
+
+def test_a_selection_listed_once_per_view_counts_once(tmp_path):
+    rows = [f"1\t{view} 1\t1\t0.5\t1\t100\t900\towl\n" for view in ("Waveform", "Spectrogram")]
+    folder(tmp_path, {"a.wav": 2, "a.txt": raven(["Species"]) + "".join(rows)})
+    assert calls(tmp_path) == {"a.wav": [("owl", 0.5, 1)]}
+
+
+@pytest.mark.parametrize("column", ["Species", "species", "Annotation"])
+def test_the_label_column_has_several_names(tmp_path, column):
+    folder(tmp_path, {"a.wav": 2, "a.txt": raven([column], (0.5, 1, 100, 900, "owl"))})
+    assert calls(tmp_path) == {"a.wav": [("owl", 0.5, 1)]}
+
+
+def test_an_unknown_label_column_lists_those_found_and_can_be_named(tmp_path):
+    folder(tmp_path, {"a.wav": 2, "a.txt": raven(["Vogel"], (0.5, 1, 100, 900, "owl"))})
+    with pytest.raises(InputError, match=r"columns found are: Selection, View, .*Vogel"):
+        calls(tmp_path)
+    assert calls(tmp_path, label_column="Vogel") == {"a.wav": [("owl", 0.5, 1)]}
+
+
+@pytest.mark.parametrize(
+    "column, names",
+    [("Begin File", ["a.wav", "b.wav"]), ("Begin Path", [r"D:\field\x\a.wav", "/Volumes/card/x/b.wav"])],
+)
+def test_a_table_over_several_files_has_cumulative_times(tmp_path, column, names):
+    rows = (1, 2, 0, 900, names[0], 1, "owl"), (5.5, 6, 0, 900, names[1], 1.5, "wren")
+    folder(
+        tmp_path,
+        {"x/a.wav": 4, "x/b.wav": 8, "all.txt": raven([column, "File Offset (s)", "Species"], *rows)},
+    )
+    assert calls(tmp_path) == {"x/a.wav": [("owl", 1, 2)], "x/b.wav": [("wren", 1.5, 2)]}
+    folder(tmp_path, {"all.txt": raven([column, "Other", "Species"], *rows)})
+    with pytest.raises(InputError, match=r"line 3: .*File Offset"):
+        calls(tmp_path)
+
+
+def test_a_selection_across_two_files_is_marked_in_both(tmp_path):
+    table = raven(
+        ["Begin File", "End File", "File Offset (s)", "Species"], (3, 5, 0, 9, "a.wav", "b.wav", 3, "owl")
+    )
+    folder(tmp_path, {"a.wav": 4, "b.wav": 4, "all.txt": table})
+    assert calls(tmp_path) == {"a.wav": [("owl", 3, 4)], "b.wav": [("owl", 0, 1)]}
+
+
+def test_moved_paths_find_their_own_folder_or_fail(tmp_path):
+    def table(*sites):
+        rows = [(1, 2, 0, 900, rf"D:\{site}\a.wav", 1, site) for site in sites]
+        return {"all.txt": raven(["Begin Path", "File Offset (s)", "Species"], *rows)}
+
+    folder(tmp_path, {"north/a.wav": 4, **table("north", "south")})
+    with pytest.raises(InputError, match="one is missing"):
+        calls(tmp_path)
+    folder(tmp_path, {"south/a.wav": 4})
+    assert calls(tmp_path) == {"north/a.wav": [("north", 1, 2)], "south/a.wav": [("south", 1, 2)]}
+
+
+@pytest.mark.parametrize("layout", ["{site}/{name}", "{kind}/{site}/{name}", "{site}/{kind}/{name}"])
+def test_tables_find_the_recording_of_their_own_site(tmp_path, layout):
+    for site in ("north", "south"):
+        folder(tmp_path, {layout.format(site=site, kind="audio", name="a.wav"): 2})
+        folder(tmp_path, {layout.format(site=site, kind="tables", name="a_labels.txt"): f"0\t1\t{site}\n"})
+    found = calls(tmp_path)
+    assert len(found) == 2 and all(marks[0][0] in path for path, marks in found.items())
+
+
+def test_a_table_is_never_given_to_a_recording_with_a_shorter_name(tmp_path):
+    folder(tmp_path, {"rec1.wav": 2, "rec1_2.txt": "0\t1\towl\n"})
+    with pytest.raises(InputError, match=r"rec1_2\.txt: no sound file"):
+        calls(tmp_path)
+
+
+def test_audacity_labels_with_and_without_frequency_rows(tmp_path):
+    track = "0.25\t0.5\tbarn owl\n\\\t800.0\t4000.0\n1\t1\twren\n\n1.5\t1.75\twren\n\\\t-1.000000\t900\n"
+    (recording,) = read_survey([folder(tmp_path, {"a.wav": 2, "a.txt": track})]).recordings.values()
+    assert [(c.label, c.start, c.end, c.low, c.high) for c in recording.calls] == [
+        ("barn owl", 0.25, 0.5, 800, 4000),
+        ("wren", 1, 1, None, None),
+        ("wren", 1.5, 1.75, None, 900),
+    ]
+
+
+def test_a_background_folder_is_no_class(tmp_path):
+    folder(tmp_path, {"owl/a.wav": 1, "noise/a.wav": 1})
+    assert calls(tmp_path, background=[tmp_path / "noise"]) == {
+        "owl/a.wav": [("owl", 0, 1)],
+        "noise/a.wav": [],
+    }
+
+
+def test_all_bad_files_are_named_at_once(tmp_path):
+    folder(tmp_path, {"owl/a.wav": "", "owl/b.wav": 1, "wren/c.wav": "junk"})
+    with pytest.raises(InputError, match=r"a\.wav: the file is empty\n.*c\.wav: not readable"):
+        calls(tmp_path)

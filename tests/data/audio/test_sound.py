@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fsconv.data.audio.sound import Sound
+from fsconv.data.errors import InputError
+
+
+def noise(seconds, rate, channels=1):
+    return np.random.default_rng(0).uniform(-0.3, 0.3, (round(seconds * rate), channels)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def sounds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sounds")
+    for rate in (8000, 22050, 44100, 47999):
+        soundfile.write(folder / f"{rate}.wav", noise(3, rate, 2), rate, subtype="FLOAT")
+    return [Sound.open(path) for path in sorted(folder.iterdir())]
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 3), st.integers(-3000, 70000), st.integers(1, 9000))
+def test_any_stretch_equals_that_of_the_whole_file_resampled(sounds, which, start, length):
+    sound = sounds[which]
+    whole = noise(3, sound.rate, 2)
+    whole = whole if sound.rate == 22050 else soxr.resample(whole, sound.rate, 22050)
+    expected = np.pad(whole, ((3000, 20000), (0, 0)))[start + 3000 :][:length].T
+    np.testing.assert_allclose(sound.read(start, start + length, 22050), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("ending", ["wav", "flac", "ogg", "mp3"])
+def test_seeking_gives_the_samples_that_decoding_from_the_start_gives(tmp_path, ending):
+    path = tmp_path / f"a.{ending}"
+    soundfile.write(path, noise(4, 32000), 32000)
+    whole, sound = soundfile.read(path, dtype="float32")[0], Sound.open(path)
+    for start in (0, 20011, 64000, 120000):
+        np.testing.assert_allclose(sound.read(start, start + 8000, 32000)[0], whole[start:][:8000], atol=1e-5)
+
+
+def test_unusable_files_are_named_with_the_cause(tmp_path):
+    (tmp_path / "zero.wav").touch()
+    (tmp_path / "text.wav").write_text("not sound")
+    soundfile.write(tmp_path / "header.wav", np.zeros(0), 8000)
+    soundfile.write(tmp_path / "nan.wav", np.full(100, np.nan), 8000, subtype="FLOAT")
+    soundfile.write(tmp_path / "cut.flac", noise(4, 8000), 8000)
+    (tmp_path / "cut.flac").write_bytes((tmp_path / "cut.flac").read_bytes()[:20000])
+    causes = {
+        "zero.wav": "empty",
+        "text.wav": "not readable",
+        "header.wav": "no samples",
+        "nan.wav": "NaN",
+        "cut.flac": "damaged",
+        "gone.wav": "no such",
+    }
+    for name, cause in causes.items():
+        with pytest.raises(InputError, match=f"{name}: .*{cause}"):
+            Sound.open(tmp_path / name).read(0, 32000, 8000)
