@@ -1,0 +1,1 @@
+"""DNA from FASTA files, tables, and BED or VCF files with a genome."""

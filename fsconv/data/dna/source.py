@@ -1,0 +1,50 @@
+"""Records from a DNA file of any format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fsconv.data.dna.bed import check_bed, read_bed
+from fsconv.data.dna.genome import Genome
+from fsconv.data.dna.record import Record
+from fsconv.data.dna.sequences import read_fasta, read_sequence_table
+from fsconv.data.dna.vcf import check_vcf, read_vcf
+from fsconv.data.errors import InputError
+from fsconv.data.files import suffix
+
+FASTA = (".fasta", ".fa", ".fna", ".fas", ".fsa", ".ffn")
+TABLES = (".csv", ".tsv")
+VCF = (".vcf", ".bcf")
+BED = (".bed", ".narrowpeak", ".broadpeak")
+SITES = VCF + BED  # these need a genome
+SUFFIXES = FASTA + TABLES + SITES
+
+
+def check_sites(path: Path, genome: Genome | None) -> list[str]:
+    """Stop if a VCF or BED file belongs to another genome; return notes on its few records that don't fit."""
+    if suffix(path) not in SITES:
+        return []
+    return (check_vcf if suffix(path) in VCF else check_bed)(path, _needed(genome, path))
+
+
+def read_records(
+    path: Path, genome: Genome | None, size: int, label: str | None = None, labelled: bool = False
+) -> Iterator[Record]:
+    """Stream a file's records in order. `size` is the window around a site; sequences come whole."""
+    kind = suffix(path)
+    if kind in FASTA:
+        return read_fasta(path)
+    if kind in (*TABLES, ".txt"):
+        return read_sequence_table(path, label, labelled)
+    if kind in VCF:
+        return read_vcf(path, _needed(genome, path), size, label, labelled)
+    if kind in BED:
+        return read_bed(path, _needed(genome, path), size, label)
+    raise InputError(f"its name must tell the format: {', '.join(SUFFIXES)}, each with or without .gz", path)
+
+
+def _needed(genome: Genome | None, path: Path) -> Genome:
+    if genome is None:
+        raise InputError("it holds places and no sequences; give the reference FASTA with --genome", path)
+    return genome

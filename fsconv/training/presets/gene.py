@@ -1,0 +1,209 @@
+"""The gene network: classes of DNA sequences, regions or variants."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+import fsconv
+from fsconv.data.dataset import Dataset, Segment
+from fsconv.data.dna.bases import cut, one_hot, reverse_complement, window_starts
+from fsconv.data.dna.genome import Genome
+from fsconv.data.dna.kmers import looks_stranded
+from fsconv.data.dna.labelled import order_classes, read_labelled
+from fsconv.data.dna.record import OK
+from fsconv.data.dna.source import SITES, SUFFIXES, check_sites, read_records
+from fsconv.data.files import suffix
+from fsconv.data.progress import say
+from fsconv.training.options import Recipe, option
+from fsconv.training.preset import Preset, Tally
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from fsconv.shape import Shape
+    from fsconv.training.model import Model
+
+POOL = 4
+MIN_SIZE, MAX_SIZE = POOL**3, 100_000
+SITE_SIZE = 2001
+RADIUS = 208  # leaves the last layer 13 lags each way
+STRAND_SAMPLE = 1000  # sequences of each class
+
+
+@dataclass
+class Gene(Preset):
+    """DNA from a FASTA file per class, a table of sequences, or a BED or VCF file with a genome."""
+
+    name = "gene"
+    recipe = Recipe(epochs=10, lr=1e-3, l2=0.05)
+    layers = 3
+    ndim = 1
+    axes = ("bases",)
+    filters = ("shaped", "9")
+    rivals = ("kmer",)
+    suffixes: ClassVar[tuple[str, ...]] = SUFFIXES
+    unit = "sequence"
+    skips_bad_files = False
+
+    genome: str | None = option(None, "the reference FASTA, for BED and VCF files", "predict")
+    label: str | None = option(None, "the INFO key or column that holds the classes")
+    positive: str | None = option(None, "which of two classes the score is for")
+    size: int | None = option(
+        None,
+        "bases a window; by default 2001 around sites, else the median length",
+        "read",
+        MIN_SIZE,
+        MAX_SIZE,
+    )
+    strand: Literal["auto", "both", "given"] = option(
+        "auto", "train on both strands and average them, or keep the given one", "fit"
+    )
+    bins: int = option(3, "stretches of the window that the output layer tells apart; 0 for all", "net", 0)
+    jitter: int = option(0, "most bases by which a training window is shifted", "net", 0, MAX_SIZE)
+    width: float = option(1.0, "scales the number of channels", "net", 0.01, 16)
+    dropout: float = option(0.0, "dropout before the output layer", "net", 0, 0.95)
+
+    @property
+    def bases(self) -> int:
+        return self.size or SITE_SIZE
+
+    def _reference(self) -> Genome | None:
+        """Opened once, since it may have to be indexed."""
+        if self.genome is not None and self.state.get("_genome", (None,))[0] != self.genome:
+            self.state["_genome"] = self.genome, Genome(self.genome)
+        return None if self.genome is None else self.state["_genome"][1]
+
+    def read(self, paths: Sequence[Path], data: Dataset) -> None:
+        read_labelled(
+            paths, data, None if self.genome is None else Genome(self.genome), self.bases, self.label
+        )
+        order_classes(data, self.positive)
+        if self.size is None:
+            median = statistics.median_high(len(segment.data) for segment in data.segments)
+            self.size = min(max(median, MIN_SIZE), MAX_SIZE)
+
+    def fit(self, segments: Sequence[Segment], rng: np.random.Generator) -> None:
+        stranded = _stranded(segments, rng) if self.strand == "auto" else self.strand == "given"
+        self.state["both_strands"] = not stranded
+        if self.strand == "auto":
+            say(
+                "Stranded data: keeping the given strand."
+                if stranded
+                else "Unstranded data: using both strands."
+            )
+
+    def correlation(self, segments: Sequence[Segment]) -> Any:
+        return fsconv.categorical_correlation((s.data for s in segments), min(RADIUS, self.bases - 1))
+
+    def design(self, correlation: Any, dfmax: tuple[int, ...]) -> Any:
+        return fsconv.design_shapes(correlation, (1,) * self.layers, POOL, dfmax, self.bases)
+
+    def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
+        from fsconv.models import gene_net
+
+        return gene_net(shapes, outputs, self.bases, self.width, self.dropout, bins=self.bins or None)
+
+    def logits(self, net: nn.Module, inputs: Tensor) -> Tensor:
+        if not self.state["both_strands"]:
+            return net(inputs)
+        return (
+            net(inputs) + net(inputs.flip(1, 2))
+        ) / 2  # the channels ACGT, reversed, are their complements
+
+    def windows(self, segment: Segment, training: bool) -> Sequence[int]:
+        return window_starts(len(segment.data), self.bases)
+
+    def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
+        if rng is None:
+            return cut(segment.data, position, self.bases)
+        window = cut(segment.data, position + int(rng.integers(-self.jitter, self.jitter + 1)), self.bases)
+        return reverse_complement(window) if self.state["both_strands"] and rng.random() < 0.5 else window
+
+    def collate(self, examples: Sequence[np.ndarray]) -> np.ndarray:
+        return one_hot(np.stack(examples))
+
+    def header(self, model: Model) -> Sequence[str]:
+        scored = model.classes[_scored(model)]
+        if self.genome is None:
+            return ["file", "id", "status", "label", *(f"score_{name}" for name in scored)]
+        place = ["chrom", "pos", "strand", "ref", "alt"]
+        scores = [f"{allele}_score_{name}" for allele in ("ref", "alt") for name in scored]
+        return ["file", "id", *place, "status", "label", *scores]
+
+    def scan(self, path: Path) -> Iterator[tuple[Any, np.ndarray | None]]:
+        """A record's tag comes with its last window: the alternative one, if it is a variant."""
+        genome = self._reference() if suffix(path) in SITES else None
+        if self.genome is not None and Path(self.genome).resolve() == path.resolve():
+            return  # found in a folder, beside its variants
+        for note in check_sites(path, genome):
+            say(note)
+        for record in read_records(path, genome, self.bases):
+            if record.status != OK or record.codes is None:
+                yield record, None
+                continue
+            windows = [
+                cut(record.codes, at, self.bases) for at in window_starts(len(record.codes), self.bases)
+            ]
+            if record.alt_codes is not None:
+                windows.append(record.alt_codes)
+            for window in windows[:-1]:
+                yield None, window
+            yield record, windows[-1]
+
+    def rows(
+        self, model: Model, path: Path, scored: Iterator[tuple[Any, Any]], tally: Tally
+    ) -> Iterator[Sequence[object]]:
+        shown, windows = _scored(model), []
+        blank = [None] * len(model.classes[shown])
+        for record, scores in scored:
+            windows.append(scores)
+            if record is None:
+                continue
+            label, ref, alt = None, blank, blank
+            if scores is not None and record.alt_codes is not None:
+                label, ref, alt = model.label(scores), windows[0][shown].tolist(), scores[shown].tolist()
+            elif scores is not None:
+                scores = scores if len(windows) == 1 else self.pool(np.stack(windows), model.output)
+                label, ref = model.label(scores), scores[shown].tolist()
+            windows = []
+            if self.genome is None:
+                yield [str(path), record.name, record.status, label, *ref]
+            else:
+                place = [record.chrom, record.pos, record.strand, record.ref, record.alt]
+                yield [str(path), record.name, *place, record.status, label, *ref, *alt]
+
+    def rival(
+        self, name: str, train: Sequence[Segment], test: Sequence[Segment], data: Dataset
+    ) -> np.ndarray:
+        from fsconv.training.presets.kmer_regression import kmer_regression
+
+        return kmer_regression(train, test, data.classes, self.state["both_strands"])
+
+
+def _scored(model: Model) -> slice:
+    """The classes that get a column: of two, only the positive one."""
+    return slice(1 if model.output == "logit" else 0, None)
+
+
+def _stranded(segments: Sequence[Segment], rng: np.random.Generator) -> bool:
+    """What the files say, if they all can; else whether the words of any class favour one strand."""
+    declared = {segment.info.stranded for segment in segments}
+    if None not in declared:
+        return declared == {True}
+    by_class = defaultdict(list)
+    for segment in segments:
+        by_class[segment.labels].append(segment)
+    return any(
+        looks_stranded(members[index].data for index in rng.permutation(len(members))[:STRAND_SAMPLE])
+        for members in by_class.values()
+    )
+
+
+PRESET = Gene

@@ -1,0 +1,142 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from fsconv.data.dataset import Dataset
+from fsconv.data.dna.genome import Genome
+from fsconv.data.dna.kmers import looks_stranded
+from fsconv.data.dna.labelled import order_classes, read_labelled
+from fsconv.data.errors import InputError
+from fsconv.training.splits import assign, regroup
+
+GENOME = {
+    "genome.fa": "".join(
+        f">chr{n}\n{''.join(np.random.default_rng(n).choice(list('ACGT'), 999))}\n" for n in (1, 2)
+    )
+}
+HEADER = "##fileformat=VCFv4.2\n#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\n"
+
+
+def variant(pos, info, alt="AA"):
+    return f"1\t{pos}\t.\tN\t{alt}\t.\t.\t{info}\n"
+
+
+def load(folder, files, label=None, positive=None):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content)
+    data = Dataset()
+    read_labelled([folder], data, Genome(folder / "genome.fa") if "genome.fa" in files else None, 65, label)
+    order_classes(data, positive)
+    return data
+
+
+@pytest.mark.parametrize(
+    "files, label",
+    [
+        ({"no.fa": ">a\nAC\n", "yes.fasta": ">b\nGG\n", "derived.csv": "junk"}, None),
+        ({"no/x.fa": ">a\nAC\n", "yes/x.fa": ">b\nGG\n"}, None),
+        ({"all.csv": "Class,sequence\nno,AC\nyes,GG\n"}, None),
+        ({"all.csv": "label,On?,sequence\n1,no,AC\n1,yes,GG\n"}, "On?"),
+        ({"no.csv": "sequence\nAC\n", "yes.csv": "sequence\nGG\n"}, None),
+        ({"all.bed": "1\t5\t6\tno\n2\t5\t6\tyes\n", **GENOME}, None),
+        ({"no.bed": "1\t5\t6\tpeak1\n", "yes.bed": "2\t5\t6\tpeak2\n", **GENOME}, None),
+        ({"all.vcf": HEADER + variant(5, "Y=no") + variant(9, "Y=yes"), **GENOME}, "Y"),
+        (
+            {"a.vcf": HEADER + variant(5, "LABEL=no"), "b.vcf": HEADER + variant(9, "label=yes"), **GENOME},
+            None,
+        ),
+        ({"no.vcf": HEADER + variant(5, "CLASS=x"), "yes.vcf": HEADER + variant(9, "."), **GENOME}, None),
+    ],
+)
+def test_every_layout_gives_its_labels(tmp_path, files, label):
+    data = load(tmp_path, files, label)
+    assert [segment.labels for segment in data.segments] == [("no",), ("yes",)]
+    assert (data.classes, data.output) == (["no", "yes"], "logit")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("0", "1"), ("random", "active"), ("inactive", "active"), ("non_promoter", "promoter"), ("neg", "enh")],
+)
+def test_the_positive_class_comes_second(tmp_path, names):
+    files = {f"{name}.fa": ">a\nAC\n" for name in names}
+    assert load(tmp_path, files).classes == list(names)
+    assert load(tmp_path, files, positive=names[0]).classes == list(names[::-1])
+
+
+def test_what_is_left_out_is_counted(tmp_path):
+    rows = variant(5, "Y=a", "AA,<DEL>") + variant(7, ".") + variant(9, "Y=b")
+    data = load(tmp_path, {"a.vcf": HEADER + rows, **GENOME}, "Y")
+    assert [segment.name for segment in data.segments] == ["1:5:N>AA", "1:9:N>AA"]
+    assert data.segments[0].data[32:34].tolist() == [0, 0]
+    assert any("2 records used; left out: 1 unsupported_allele, 1 no_label" in note for note in data.notes)
+
+
+@pytest.mark.parametrize(
+    "files, label, message",
+    [
+        ({"a.fa": ">a\nAC\n"}, None, "one FASTA file is one class"),
+        ({"a.fa": ">a\nAC\n", "b.fa": ">b\nNN\n"}, None, r"b.fa: .*no record to train on \(1 no_known_bases"),
+        ({"a.pdf": ""}, None, "no file here ends in"),
+        ({"a.csv": "y,sequence\n1,AC\n"}, None, "--label .found: y"),
+        ({"a.csv": "label,sequence\n1,AC\n1,GG\n"}, None, "two classes or more"),
+        ({"a.csv": "label,sequence\na,AC\nb,GG\nc,TA\n"}, None, "are not classes"),
+        ({"a.csv": "label,sequence\n" + "yes,AC\nYes,GG\nno,TA\n" * 2}, None, "differ only in case"),
+        ({"a.vcf": HEADER + variant(5, "CLNSIG=x"), **GENOME}, "SIG", "'SIG'.*found: clnsig"),
+        ({"a.vcf": HEADER + variant(5, "LABEL=x")}, None, "--genome"),
+    ],
+)
+def test_bad_training_sets_are_refused(tmp_path, files, label, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, files, label)
+
+
+def test_a_chromosome_is_one_group_however_it_is_spelt(tmp_path):
+    data = load(tmp_path, {"a.bed": "chr1\t5\t6\n2\t5\t6\n", "b.bed": "1\t500\t501\n", **GENOME})
+    assert [segment.group for segment in data.segments] == ["1", "2", "1"]
+
+
+def test_a_repeat_does_not_tie_two_chromosomes_together(tmp_path):
+    data = load(tmp_path, {"a.csv": "chrom,label,sequence\n1,a,AAC\n1,a,AAC\n2,a,GTT\n2,b,GG\n"})
+    assert regroup(data.segments, None) == 0
+    assert [segment.group for segment in data.segments] == ["1", "1", "2"]
+    assert "Left out 1 sequences" in data.notes[0]
+
+
+def test_on_one_chromosome_overlapping_windows_are_one_group(tmp_path):
+    rows = "".join(f"1\t{at}\t{at + 1}\t{'ab'[at % 2]}\n" for at in (228, 100, 293, 164))
+    groups = [segment.group for segment in load(tmp_path, {"a.bed": rows, **GENOME}).segments]
+    assert groups[0] == groups[1] == groups[3] != groups[2]
+
+
+def test_copies_and_fragments_of_one_gene_never_straddle_folds(tmp_path):
+    texts = ["".join(np.random.default_rng(n).choice(list("ACGT"), 30)) for n in range(60)]
+    mirror = str.maketrans("ACGT", "tgca")
+    files = {
+        "a.fa": "".join(f">gene{n // 2}\n{text}\n" for n, text in enumerate(texts)),
+        "b.fa": "".join(f">same\n{text[::-1].translate(mirror)}\n" for text in texts),
+    }
+    segments = load(tmp_path, files).segments
+    regroup(segments, None)
+    folds = assign(segments, [1] * 5, 0)
+    assert np.array_equal(folds[:60], folds[60:]) and np.array_equal(folds[::2], folds[1::2])
+    assert len(set(folds)) == 5
+
+
+@pytest.mark.parametrize(
+    "path, counts, groups, stranded",
+    [
+        ("dna-vista-enhancers", {"active": 882, "inactive": 817, "random": 636}, 23, False),
+        ("dna-vista-enhancers/active_vs_random.csv", {"0": 636, "1": 881}, 23, False),
+        ("dna-arabidopsis-promoters", {"non_promoter": 11459, "promoter": 5905}, 8661 + 5905, True),
+    ],
+)
+def test_real_data(data_dir, path, counts, groups, stranded):
+    data = Dataset()
+    read_labelled([data_dir / path], data, None, 2001, None)
+    assert Counter(segment.labels[0] for segment in data.segments) == counts
+    assert len({segment.group for segment in data.segments}) == groups
+    for name in counts:
+        assert looks_stranded([s.data for s in data.segments if s.labels == (name,)][:1000]) == stranded

@@ -1,0 +1,248 @@
+import gzip
+import os
+
+import numpy as np
+import pysam
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fsconv.data.dna.genome import Genome
+from fsconv.data.dna.source import check_sites, read_records
+from fsconv.data.errors import InputError
+
+rng = np.random.default_rng(0)
+CONTIGS = {
+    name: "".join(rng.choice(list("ACGT"), size))
+    for name, size in [("chr1", 5000), ("2", 300), ("KI270728.1", 300), ("chrM", 300)]
+}
+ONE = CONTIGS["chr1"]
+FASTA = "".join(
+    f">{name} a note\n"
+    + "".join(f"{bases[at : at + 30]}{bases[at + 30 : at + 60].lower()}\n" for at in range(0, len(bases), 60))
+    for name, bases in CONTIGS.items()
+)
+COLUMNS = "#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\n"
+
+
+@pytest.fixture(scope="module")
+def genome(tmp_path_factory):
+    path = tmp_path_factory.mktemp("genome") / "genome.fa"
+    path.write_text(FASTA)
+    return Genome(path)
+
+
+def text(codes):
+    return "".join("ACGTN"[code] for code in codes)
+
+
+def around(bases, index, size):
+    return ("N" * size + bases + "N" * size)[size + index - size // 2 :][:size]
+
+
+def other(base):
+    return "C" if base == "A" else "A"
+
+
+def vcf(*rows, meta=""):
+    lines = [
+        f"{chrom}\t{pos}\t.\t{ref}\t{alt}\t.\t.\t{info[0] if info else '.'}\n"
+        for chrom, pos, ref, alt, *info in rows
+    ]
+    return f"##fileformat=VCFv4.2\n{meta}{COLUMNS}{''.join(lines)}"
+
+
+def save(genome, name, content):
+    path = genome.path.with_name(name)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def read(genome, name, content, size=2001, **how):
+    path = save(genome, name, content)
+    return list(read_records(path, genome, size, **how))
+
+
+@pytest.mark.parametrize(
+    "chrom, contig, pos",
+    [
+        ("chr1", "chr1", 2500),
+        ("1", "chr1", 1),
+        ("Chr1", "chr1", 5000),
+        ("chr2", "2", 150),
+        ("KI270728.1", "KI270728.1", 7),
+        ("MT", "chrM", 300),
+    ],
+)
+def test_the_variant_sits_at_index_1000_of_2001(genome, chrom, contig, pos):
+    bases = CONTIGS[contig]
+    ref = bases[pos - 1]
+    (record,) = read(genome, "a.vcf", vcf((chrom, pos, ref.lower(), other(ref))))
+    expected = around(bases, pos - 1, 2001)
+    assert expected[1000] == ref and text(record.codes) == expected
+    assert text(record.alt_codes) == expected[:1000] + other(ref) + expected[1001:]
+    assert (record.chrom, record.pos, record.status) == (chrom, pos, "ok")
+
+
+@given(st.integers(0, 290), st.integers(1, 10), st.text("ACGT", min_size=1, max_size=10), st.integers(64, 67))
+def test_the_alternative_window_is_cut_from_the_edited_contig(genome, start, length, alt, size):
+    bases = CONTIGS["2"]
+    (record,) = read(genome, "a.vcf", vcf(("2", start + 1, bases[start : start + length], alt)), size)
+    assert text(record.codes) == around(bases, start, size)
+    assert text(record.alt_codes) == around(bases[:start] + alt + bases[start + length :], start, size)
+
+
+def test_alleles_are_split_and_the_unsupported_are_marked(genome):
+    rows = [
+        ("1", 10, ONE[9], f"{other(ONE[9])},<DEL>,*,{ONE[9]}[2:5[,{'A' * 1002},GG"),
+        ("1", 11, ONE[10], "."),
+        ("1", 12, "N", "<INV>"),
+        ("1", 13, other(ONE[12]), "G"),
+        ("1", 5001, "A", "G"),
+        ("1", 0, "A", "G"),
+        ("9", 5, "A", "G"),
+    ]
+    assert [record.status for record in read(genome, "a.vcf", vcf(*rows))] == [
+        *["ok", *["unsupported_allele"] * 3, "allele_too_long", "ok", "no_alt", "unsupported_allele"],
+        *["ref_mismatch", "outside_contig", "outside_contig", "unknown_contig"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "declared, info, labels",
+    [
+        ("Number=A,Type=Integer", "Y=0,1", ["0", "1"]),
+        ("Number=A,Type=Float", "Y=.,1.0", ["", "1"]),
+        ("Number=R,Type=String", "Y=r,a,b", ["a", "b"]),
+        ("Number=1,Type=Integer", "Y=0", ["0", "0"]),
+        ("Number=1,Type=Integer", "Y=.", ["", ""]),
+        ("Number=1,Type=String", "Y=None", ["None", "None"]),
+        ("Number=1,Type=String", "Y=.", ["", ""]),
+        ("Number=1,Type=String", "Z=3", ["", ""]),
+        ("Number=0,Type=Flag", "Y", ["Y", "Y"]),
+        ("Number=0,Type=Flag", ".", ["not_Y", "not_Y"]),
+        (None, "Y=a,b", ["a", "b"]),
+        (None, "y=a", ["a", "a"]),
+    ],
+)
+def test_each_allele_gets_its_own_label(genome, declared, info, labels):
+    meta = f'##INFO=<ID=Y,{declared},Description="">\n' if declared else ""
+    records = read(genome, "a.vcf", vcf(("1", 9, ONE[8], "AA,CC", info), meta=meta), label="Y", labelled=True)
+    assert [record.label for record in records] == labels
+
+
+def snvs(count, wrong):
+    return vcf(*(("1", at + 1, other(ONE[at]) if at < wrong else ONE[at], "GG") for at in range(count)))
+
+
+def test_a_few_wrong_refs_are_counted_and_more_stop_the_run(genome):
+    assert check_sites(save(genome, "a.vcf", snvs(200, 0)), genome) == []
+    (note,) = check_sites(save(genome, "a.vcf", snvs(200, 2)), genome)
+    assert "a.vcf, line 3: REF is" in note and "2 of 200 REF alleles (1.0%)" in note
+    with pytest.raises(InputError, match=r"line 3.*3 of 200 REF alleles.*wrong assembly"):
+        check_sites(save(genome, "a.vcf", snvs(200, 3)), genome)
+
+
+def test_contigs_of_another_naming_scheme_are_refused(genome):
+    with pytest.raises(InputError, match=r"line 3.*'NC_000001.11'.*chr1, 2"):
+        check_sites(save(genome, "a.vcf", vcf(("NC_000001.11", 5, "A", "C"))), genome)
+
+
+def test_every_form_of_vcf_gives_the_same_records(genome, capfd):
+    plain = vcf(("1", 9, ONE[8], "AA"), ("1", 20, ONE[19], "CC"), meta="##contig=<ID=1>\n")
+    path = save(genome, "plain.vcf", plain)
+    pysam.tabix_compress(str(path), str(path.with_name("b.vcf.gz")))
+    with (
+        pysam.VariantFile(path) as source,
+        pysam.VariantFile(path.with_name("b.bcf"), "wb", header=source.header) as out,
+    ):
+        for variant in source:
+            out.write(variant)
+    forms = [
+        path.with_name("b.vcf.gz"),
+        path.with_name("b.bcf"),
+        save(genome, "c.VCF.gz", gzip.compress(plain.encode())),
+        save(genome, "d.vcf", plain.replace("\n", "\r\n")),
+        save(genome, "e.vcf", plain.replace("\t.\n", "\t.\n\n\n")),
+        save(genome, "f.vcf", plain.replace("##contig=<ID=1>\n", "").rstrip()),
+    ]
+    for form in forms:
+        assert [(r.pos, r.alt, r.status) for r in read_records(form, genome, 64)] == [
+            (9, "AA", "ok"),
+            (20, "CC", "ok"),
+        ]
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.vcf", snvs(2, 0) + "\n1\tx\t.\tA\tC\t.\t.\t.\n", "line 6: the POS 'x'"),
+        ("a.vcf", snvs(2, 0) + "1 5 . A C . . .\n", "line 5: .* 8 columns"),
+        ("a.vcf", COLUMNS, "##fileformat"),
+        ("a.vcf", "1\t5\t.\tA\tC\t.\t.\t.\n", "line 1: .*#CHROM"),
+        ("a.vcf", "", "no VCF file"),
+        ("a.vcf.gz", gzip.compress(snvs(5000, 0).encode())[:-900], "damaged here"),
+        ("a.bcf", b"junk", "not a whole VCF"),
+        ("a.bed", "chr1\t1\t2\nchr1\t9\t5\n", "line 2: start '9' and end '5'"),
+        ("a.bed", "chr1\t1e3\t2000\n", "line 1: start '1e3'"),
+        ("a.bed", "chr1\t1\n", "line 1: a BED line"),
+        ("a.bed", "chr1\t1\t2\n2\t400\t401\n", "line 2: 2:400-401 lies outside.*wrong assembly"),
+    ],
+    ids=range(11),
+)
+def test_bad_files_are_named(genome, name, content, message):
+    with pytest.raises(InputError, match=message):
+        check_sites(save(genome, name, content), genome)
+
+
+@pytest.mark.parametrize("size", [2001, 64])
+@pytest.mark.parametrize(
+    "start, end, plus, minus", [(2500, 2501, 2500, 2500), (10, 20, 15, 14), (4999, 5000, 4999, 4999)]
+)
+def test_a_bed_region_keeps_its_strand(genome, size, start, end, plus, minus):
+    records = read(genome, "a.bed", "".join(f"1\t{start}\t{end}\tr\t0\t{s}\n" for s in "+-."), size)
+    mirror = ONE[::-1].translate(str.maketrans("ACGT", "TGCA"))
+    forward = around(ONE, plus, size)
+    assert [text(r.codes) for r in records] == [forward, around(mirror, 4999 - minus, size), forward]
+    assert [(r.strand, r.pos) for r in records] == [("+", plus + 1), ("-", minus + 1), ("", plus + 1)]
+
+
+@pytest.mark.parametrize(
+    "content, label",
+    [
+        ("chr1\t5\t6\tyes\n", "name"),
+        ("track name=x\r\nbrowser hide all\r\n# note\r\n\r\nchr1 5  6 a yes\r\n", "5"),
+        ("#chrom\tchromStart\tchromEnd\tname\tLabel\nchr1\t5\t6\ta\tyes\n", None),
+        ("Chr\tStart\tEnd\tIs active\nchr1\t5\t6\tyes\t\n", "is_active"),
+    ],
+)
+def test_bed_labels_come_from_a_column(genome, content, label):
+    assert [(r.pos, r.label) for r in read(genome, "a.bed", content, label=label)] == [(6, "yes")]
+
+
+def test_a_genome_may_be_compressed_and_gets_no_files_beside_it(tmp_path):
+    (tmp_path / "a.fa").write_bytes(FASTA.replace("\n", "\r\n").encode())
+    (tmp_path / "b.fa.gz").write_bytes(gzip.compress(FASTA.encode()))
+    pysam.tabix_compress(str(tmp_path / "a.fa"), str(tmp_path / "c.fa.gz"))
+    files = sorted(tmp_path.iterdir())
+    for path in files:
+        assert text(Genome(path).window("chr1", 4900, 110)) == ONE[4900:] + "N" * 10
+    assert sorted(tmp_path.iterdir()) == files
+
+
+def test_an_index_older_than_its_genome_is_not_trusted(tmp_path):
+    path = tmp_path / "a.fa"
+    path.write_text(">1\nAAAA\n")
+    pysam.faidx(str(path))
+    assert text(Genome(path).window("1", 0, 4)) == "AAAA"
+    path.write_text(">0\nCC\n>1\nGGTT\n")
+    os.utime(f"{path}.fai", (0, 0))
+    assert text(Genome(path).window("1", 0, 4)) == "GGTT"
+
+
+@pytest.mark.parametrize("content", ["", ">1\nAC\nACGT\nA\n", "chr1\t1\t2\n"])
+def test_a_bad_genome_is_named(tmp_path, content):
+    (tmp_path / "a.fa").write_text(content)
+    with pytest.raises(InputError, match=r"a\.fa: cannot be indexed"):
+        Genome(tmp_path / "a.fa")
