@@ -1,0 +1,239 @@
+"""From a correlation to one shape per layer (Li, Li, Fern and Raich, ICLR 2017).
+
+Each layer fits the correlation C with a sparse filter f applied to P, what the layers before it have made of
+a unit impulse:  minimise |C - f * P|^2 + penalty |f|_1.  Its shape is the support of f.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import fft
+
+from fsconv.shape import Ints, per_axis
+from fsconv.shaping.arrays import count, real_array
+from fsconv.shaping.correlations import MAX_VALUES, Correlation
+from fsconv.shaping.design import Design, LayerDesign
+from fsconv.shaping.solver import GroupLasso
+
+MAX_DFMAX = 256
+MAX_LAYERS = 1024
+
+
+def design_shapes(
+    corr: Correlation | Any,
+    blocks: Sequence[int] = (2, 2, 2, 2),
+    pool: int | Sequence[int] = 2,
+    dfmax: int | Iterable[int] = 9,
+    size: int | Sequence[int] | None = None,
+) -> Design:
+    """A shape of at most `dfmax` taps, the origin among them, for each conv of a network.
+
+    `corr` is a `Correlation`, or an array with lag 0 at its centre. `blocks` counts the convs between pools
+    of size `pool`. With `size`, the network's input size, taps that could never touch a layer's feature map
+    are left out. Of several `dfmax` values the smallest wins whose shapes all span every axis, or else the
+    largest.
+    """
+    corr = corr if isinstance(corr, Correlation) else _from_array(corr)
+    rank = len(corr.radius)
+    if not isinstance(blocks, (Sequence, np.ndarray)) or not len(blocks):
+        raise TypeError(f"blocks lists the number of convs between pools, such as (2, 2); got {blocks!r}")
+    depths = [count(depth, "an entry of blocks", 0, MAX_LAYERS) for depth in blocks]
+    count(sum(depths), "the number of convs", 1, MAX_LAYERS)
+    factors = per_axis(pool, rank, "pool", minimum=1)
+    sizes = None if size is None else per_axis(size, rank, "size", minimum=1)
+    shrink = tuple(p ** (len(depths) - 1) for p in factors)
+    if sizes is not None and any(n < s for n, s in zip(sizes, shrink, strict=True)):
+        raise ValueError(f"the pools divide the input by {shrink}, which leaves nothing of size {sizes}")
+    for axis, (r, s) in enumerate(zip(corr.radius, shrink, strict=True)):
+        if 0 < r < s and (sizes is None or sizes[axis] >= 2 * s):
+            raise ValueError(
+                f"the pools divide lags by {shrink}, so radius {corr.radius} leaves the last layers no taps to "
+                "choose from; compute the correlation with a radius several times that"
+            )
+
+    def layers(budget: int) -> Iterable[LayerDesign]:
+        stage = Stage.start(corr)
+        for block, depth in enumerate(depths):
+            stage = stage.pooled(factors) if block else stage
+            reach = None if sizes is None else [n // s - 1 for n, s in zip(sizes, stage.stride, strict=True)]
+            for _ in range(depth):
+                layer, stage = stage.fit(budget, reach)
+                yield layer
+
+    return choose_dfmax(layers, read_dfmax(dfmax), corr)
+
+
+def read_dfmax(dfmax: int | Iterable[int]) -> list[int]:
+    values = dfmax if isinstance(dfmax, Iterable) else [dfmax]
+    if not (budgets := sorted({count(value, "dfmax", 1, MAX_DFMAX) for value in values})):
+        raise ValueError("dfmax needs at least one value")
+    return budgets
+
+
+def choose_dfmax(
+    layers: Callable[[int], Iterable[LayerDesign]], budgets: Sequence[int], corr: Correlation
+) -> Design:
+    """The design for the first of `budgets` that has no degenerate layer, or else for the last."""
+    for budget in budgets:
+        design = Design(tuple(layers(budget)), budget, corr)
+        if not any(layer.degenerate for layer in design.layers):
+            break
+    return design
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """The design between two layers. Continuous data is the case of one category."""
+
+    target: np.ndarray  # C: (K, K, *window)
+    reached: np.ndarray  # P: (K, K, *window)
+    known: np.ndarray  # (*window): the lags with evidence
+    stride: Ints  # input cells to a lag
+
+    @classmethod
+    def start(cls, corr: Correlation) -> Stage:
+        target = np.moveaxis(corr.values, (-2, -1), (0, 1)) if corr.categorical else corr.values[None, None]
+        impulse = np.zeros_like(target)
+        impulse[(..., *corr.radius)] = np.eye(len(target))
+        return cls(target, impulse, corr.known, (1,) * len(corr.radius))
+
+    @property
+    def radius(self) -> np.ndarray:
+        return np.array(self.known.shape) // 2
+
+    def pooled(self, factors: Ints) -> Stage:
+        """The stage for the average-pooled signal."""
+        kept = tuple(slice(r % p, None, p) for r, p in zip(self.radius, factors, strict=True))
+        known = self.known[kept]
+        # Dividing by the weight of the known lags keeps the window's edge from fading.
+        weight = np.where(known, _triangle(self.known.astype(float), factors), np.inf)
+        target, reached = (_triangle(x * self.known, factors) / weight for x in (self.target, self.reached))
+        return Stage(target, reached, known, tuple(s * p for s, p in zip(self.stride, factors, strict=True)))
+
+    def fit(
+        self, dfmax: int, reach: Sequence[int] | None = None, step: Sequence[int] | int = 1
+    ) -> tuple[LayerDesign, Stage]:
+        """The next layer and the stage after it. Taps are multiples of `step`, at most `reach` from 0."""
+        lags = np.argwhere(self.known) - self.radius
+        usable = (lags % step == 0) & (abs(lags) <= (self.radius if reach is None else reach))
+        lags = lags[usable.all(1)]
+        # A group is a lag and its mirror image. The origin is its own mirror image: its two halves then
+        # cost what one tap costs in any other group. It is always kept, so it is paid for beforehand.
+        middle = len(lags) // 2
+        groups = np.stack([lags[middle:], lags[middle::-1]], axis=1)
+        costs = np.r_[0, np.full(middle, 2)]
+        categories = len(self.target)
+        with_columns = self._correlator(groups.reshape(-1, len(self.stride)))
+
+        def gram_rows(group: int) -> np.ndarray:
+            return np.concatenate([with_columns(_shifted(self.reached, lag)) for lag in groups[group]])
+
+        problem = GroupLasso(
+            with_columns(self.target).T.copy(), np.full(len(groups), 2 * categories), gram_rows
+        )
+        solution = problem.last_within(costs, dfmax - 1)
+
+        chosen = groups[solution.support].reshape(-1, len(self.stride))
+        weights = solution.coef.reshape(len(groups), 2, categories, categories)[solution.support]
+        reached = np.zeros_like(self.reached)
+        for lag, weight in zip(chosen, weights.reshape(-1, categories, categories), strict=True):
+            reached += np.tensordot(weight.T, _shifted(self.reached, lag), 1)
+        taps = np.unique(np.r_[chosen, groups[0]], axis=0)
+        free = lags.any(0)
+        box = _box(len(taps), free)
+        # In the objective above, with a pair's norm weighted by sqrt(2), the solver's penalty is this much.
+        scale = math.sqrt(2)
+        layer = LayerDesign(
+            offsets=tuple(map(tuple, taps.tolist())),
+            kernel_size=tuple((2 * taps.max(0) + 1).tolist()),
+            origin=tuple(taps.max(0).tolist()),
+            stride=self.stride,
+            degenerate=bool((free & ~taps.any(0)).any()),
+            data_term=self._data_term(taps),
+            box=box,
+            box_data_term=self._data_term(np.array(list(np.ndindex(*box))) * step),
+            penalty=solution.penalty * scale,
+            violation=solution.violation * scale,
+        )
+        # If the first taps to enter are tied and too many, f is zero, and the layer passes its input on.
+        return layer, replace(self, reached=reached) if len(chosen) else self
+
+    def _correlator(self, lags: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """Inner products with the lasso's columns, the shifts of P: (K, K, *window) -> (K, lags * K)."""
+        axes = tuple(range(-len(self.stride), 0))
+        extent = abs(np.argwhere(self.reached.any((0, 1))) - self.radius).max(0, initial=0)
+        length = [fft.next_fast_len(int(n), real=True) for n in self.known.shape + extent]
+        spectrum = fft.rfftn(self.reached, length, axes).conj()
+        where = np.ravel_multi_index(tuple(lags.T), length, mode="wrap")
+
+        def with_columns(image: np.ndarray) -> np.ndarray:
+            cross = np.einsum("ac...,bc...->ab...", fft.rfftn(image * self.known, length, axes), spectrum)
+            products = fft.irfftn(cross, length, axes).reshape(*image.shape[:2], -1)[..., where]
+            return products.swapaxes(1, 2).reshape(len(image), -1)
+
+        return with_columns
+
+    def _data_term(self, taps: np.ndarray) -> float:
+        """The largest root-mean-square distance between two taps' inputs, in standard deviations."""
+        likeness = np.trace(self.target)
+        lags = (taps[:, None] - taps).reshape(-1, taps.shape[1])
+        inside = (abs(lags) <= self.radius).all(1)
+        least = likeness[tuple((lags[inside] + self.radius).T)].min()
+        least = least if inside.all() else min(least, 0)  # no evidence counts as no correlation
+        variance = likeness[tuple(self.radius)]
+        return math.sqrt(max(2 - 2 * least / variance, 0)) if variance > 0 else 0.0
+
+
+def _shifted(image: np.ndarray, lag: Iterable[int]) -> np.ndarray:
+    """`image` moved by `lag` along its last axes, with zeros moving in."""
+    lag = list(lag)
+    sizes = image.shape[-len(lag) :]
+    to, source = (
+        [slice(max(sign * k, 0), max(n + min(sign * k, 0), 0)) for k, n in zip(lag, sizes, strict=True)]
+        for sign in (1, -1)
+    )
+    moved = np.zeros_like(image)
+    moved[(..., *to)] = image[(..., *source)]
+    return moved
+
+
+def _triangle(image: np.ndarray, factors: Ints) -> np.ndarray:
+    """Weights the last axes by (p - |d|) / p^2, and takes every p-th lag from the centre."""
+    for axis, p in zip(range(-len(factors), 0), factors, strict=True):
+        along = np.moveaxis(image, axis, -1)
+        size = along.shape[-1]
+        near = min(p, size) - 1
+        padded = np.pad(along, [(0, 0)] * (along.ndim - 1) + [(near, near)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * near + 1, axis=-1)
+        weights = (p - abs(np.arange(-near, near + 1))) / p**2
+        image = np.moveaxis(windows[..., size // 2 % p :: p, :] @ weights, -1, axis)
+    return image
+
+
+def _box(taps: int, free: np.ndarray) -> Ints:
+    """The squarest box over the free axes whose size is nearest to `taps`."""
+    sides = [1] * len(free)
+    for axis in itertools.cycle(np.flatnonzero(free)[::-1]):
+        cells = math.prod(sides)
+        if 2 * cells + cells // sides[axis] > 2 * taps:
+            break
+        sides[axis] += 1
+    return tuple(sides)
+
+
+def _from_array(values: Any) -> Correlation:
+    array = real_array(values, "corr")
+    if not array.ndim or not all(n % 2 for n in array.shape):
+        raise ValueError(f"a correlation has lag 0 at its centre, so odd sizes; got {array.shape}")
+    count(array.size, "the number of lags", 1, MAX_VALUES)
+    array = array.astype(float)
+    centre = array.flat[array.size // 2]
+    if not (np.isfinite(array).all() and centre > 0 and np.allclose(array, np.flip(array), 0, 1e-4 * centre)):
+        raise ValueError("a correlation is finite, positive at its centre and symmetric about it")
+    return Correlation((array + np.flip(array)) / (2 * centre), np.ones(array.shape, np.int64))

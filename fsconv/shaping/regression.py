@@ -1,0 +1,59 @@
+"""The lasso and the group lasso on an explicit design matrix."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fsconv.shaping.arrays import count, real_array
+from fsconv.shaping.solver import GroupLasso
+
+MAX_SUPPORT = 2048  # columns that may be non-zero at once
+
+
+@dataclass(frozen=True, eq=False)
+class LassoFit:
+    """`coef` (features,) is optimal at `penalty`; `violation` is its largest error in the KKT conditions."""
+
+    coef: np.ndarray
+    penalty: float
+    violation: float
+
+
+def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
+    """Minimises |y - X w|^2 / 2n + penalty |w|_1, with no intercept and no scaling of the columns.
+
+    The penalty falls from the value at which w is zero, and the fit is the last one before more than `dfmax`
+    coefficients are first non-zero. X is (n, features) and y is (n,).
+
+    `groups` (features,) gives each column an integer label. The penalty is then on the sum of the groups'
+    Euclidean norms, and `dfmax` counts groups.
+    """
+    X, y = (real_array(value, name).astype(float, copy=False) for value, name in ((X, "X"), (y, "y")))
+    if X.ndim != 2 or y.shape != X.shape[:1] or not X.size:
+        raise ValueError(f"X must be (n, features) and y (n,), and not empty; got {X.shape} and {y.shape}")
+    n, features = X.shape
+    labels = np.arange(features) if groups is None else real_array(groups, "groups")
+    if labels.shape != (features,) or labels.dtype.kind == "f":
+        raise ValueError(f"groups needs an integer label for each of the {features} columns")
+    order = np.argsort(labels, kind="stable")
+    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+    dfmax = count(dfmax, "dfmax", 0, 2**31)
+    if (support := np.sort(sizes)[::-1][:dfmax].sum()) > MAX_SUPPORT:
+        raise ValueError(f"dfmax={dfmax} allows {support:,} non-zero columns; the limit is {MAX_SUPPORT:,}")
+
+    def with_columns(vectors: np.ndarray) -> np.ndarray:
+        """(k, n) -> (k, features). NaN and infinity in X show here, which saves a pass over it."""
+        with np.errstate(all="ignore"):
+            products = (vectors @ X)[:, order] / n
+            if not np.isfinite(np.square(products).sum()):
+                raise ValueError("X and y must be finite, and small enough to square in float64")
+        return products
+
+    def gram_rows(group: int) -> np.ndarray:
+        return with_columns(X[:, order[starts[group] : starts[group] + sizes[group]]].T)
+
+    solution = GroupLasso(with_columns(y[None]).T, sizes, gram_rows).last_within(np.ones_like(sizes), dfmax)
+    coef = np.empty(features)
+    coef[order] = solution.coef[:, 0]
+    return LassoFit(coef, solution.penalty, solution.violation)
