@@ -56,6 +56,5 @@ def _has_triton(device: torch.device) -> bool:
 @cache
 def _select(device: torch.device, dtype: torch.dtype, forced: str | None) -> ModuleType:
     native = "cpu" if device.type == "cpu" else "triton" if _has_triton(device) else "reference"
-    native = native if find_spec("fsconv._C") else "reference"  # TEMPORARY
     name = (forced or native) if dtype in _KERNEL_DTYPES else "reference"
     return import_module(f"fsconv.backends.{_MODULES[name]}")

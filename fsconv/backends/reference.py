@@ -19,7 +19,7 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, geometr
     total = _start(out, bias, geometry)
     for tap, inputs, outputs in _overlaps(geometry, x.shape[3:], out.shape[2:]):
         total[outputs] += _contract("ngi...,goi->ngo...", x[inputs], weight[..., tap])
-    out.copy_(total.flatten(1, 2))
+    out.unflatten(1, total.shape[1:3]).copy_(total)
 
 
 def input_grad(grad: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, geometry: Geometry) -> None:
@@ -27,7 +27,7 @@ def input_grad(grad: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, g
     total = _start(out, bias, geometry)
     for tap, inputs, outputs in _overlaps(geometry, out.shape[2:], grad.shape[3:]):
         total[inputs] += _contract("ngo...,goi->ngi...", grad[outputs], weight[..., tap])
-    out.copy_(total.flatten(1, 2))
+    out.unflatten(1, total.shape[1:3]).copy_(total)
 
 
 def weight_grad(x: Tensor, grad: Tensor, weight_out: Tensor, bias_out: Tensor, geometry: Geometry) -> None:

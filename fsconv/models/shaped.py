@@ -77,10 +77,15 @@ def gene_net(
     width: float = 1.0,
     dropout: float = 0.0,
     fused: bool = True,
+    bins: int | None = None,
 ) -> ShapedNet:
-    """Three convolutions of 64 to 256 channels over one-hot (N, 4, size), each pooled by 4."""
+    """Three convolutions of 64 to 256 channels over one-hot (N, 4, size), each pooled by 4.
+
+    The paper's head weighs each position of the last map. `bins` first averages that map into at most so many
+    stretches, for motifs that have no fixed place.
+    """
     convs = [(64, 4), (128, 4), (256, 4)]
-    return _build(shapes, (4, *per_axis(size, 1, "size", 1)), convs, (), outputs, width, dropout, fused)
+    return _build(shapes, (4, *per_axis(size, 1, "size", 1)), convs, (), outputs, width, dropout, fused, bins)
 
 
 def _build(
@@ -92,6 +97,7 @@ def _build(
     width: float,
     dropout: float,
     fused: bool,
+    bins: int | None = None,
 ) -> ShapedNet:
     channels, *size = input_size
     shrink = math.prod(pool for _, pool in convs)
@@ -118,7 +124,12 @@ def _build(
             if pool > 1:
                 features[f"pool{number}"] = max_pool(pool)
 
-    units = channels * math.prod(n // shrink for n in size)
+    cells = math.prod(n // shrink for n in size)
+    if bins is not None:
+        cells = min(cells, *per_axis(bins, 1, "bins", minimum=1))
+        features["average"] = nn.AdaptiveAvgPool1d(cells)
+
+    units = channels * cells
     head: list[nn.Module] = []
     for wide in hidden:
         dense = nn.Linear(units, units := max(1, round(wide * width)))

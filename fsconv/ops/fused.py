@@ -73,7 +73,7 @@ def _backward(
     backend = backends.select(x) if x.numel() and out.numel() else reference
     taps, pool = geometry(offsets, stride, groups), tuple(pool)
     sparse = getattr(backend, "backward_pool", None)
-    if sparse is None or not sparse(grad, out, positions, x, weight, dx, dw, db, taps, pool):
+    if sparse is None or not sparse((grad, out, positions, x, weight, dx, dw, db), taps, pool):
         full = empty_maps(out, (*out.shape[:2], *size), channels_last)
         backend.unpool(grad, out, positions, full, pool)
         if needs[0]:

@@ -1,0 +1,137 @@
+// What the lanes of a vector stand for, and how weights and inputs are laid out for it. Part of kernels.cpp.
+
+constexpr int kMaxRows = 8;  // each row of a tile takes an address register
+constexpr int kMaxVectors = 4;
+
+constexpr int rows_for(int vectors) { return std::min(kMaxRows, kAccumulators / vectors); }
+
+enum class Lanes {
+  outputs,  // one input value times a vector of output channels: the matrix product
+  groups,   // depthwise layers and small groups
+  inputs,   // few output channels: dot products, summed across the lanes at the end
+};
+
+// Weights are packed into panels of [tap][step][width]. A panel gives `span` outputs, from `depth` steps along
+// a pixel's input channels. Panels are indexed by (outer, block): a group and a run of its output channels,
+// or with lanes of groups the other way round.
+struct Layout {
+  Lanes lanes;
+  Index taps, outer, inner, blocks;
+  int vectors;
+  Index width, span, depth, step;
+  Pitch x;
+
+  explicit Layout(const View& weight) : taps(weight.size[kTap]) {
+    const Index groups = weight.size[kGroup], out = weight.size[kChannel], in = weight.size[kIn];
+    // Vector operations per pixel and tap. The last two kinds load a vector for each, and reorder or sum lanes.
+    const double by_outputs = groups * in * ceil_div(out, kLanes) * (out > kLanes ? 1.0 : 1.2);
+    const double by_groups = ceil_div(groups, kLanes) * in * out * 1.5 + (in * out > 1) * groups * (in + out) * 2.0 / taps;
+    const double by_inputs = groups * out * (ceil_div(in, kLanes) * 1.5 + 6.0 / taps);
+    lanes = by_outputs <= std::min(by_groups, by_inputs) ? Lanes::outputs
+            : by_groups <= by_inputs                     ? Lanes::groups
+                                                         : Lanes::inputs;
+    outer = lanes == Lanes::groups ? out : groups;
+    inner = lanes == Lanes::groups ? groups : out;
+    // Tall tiles reuse a weight most, but with few input channels the weight gradient has no rows to fill them.
+    const bool tall = lanes == Lanes::outputs && in >= 4;
+    vectors = lanes == Lanes::inputs ? 1 : std::min<Index>(tall ? kAccumulators / 6 : kMaxVectors, ceil_div(inner, kLanes));
+    width = vectors * kLanes;
+    span = lanes == Lanes::inputs ? 1 : width;
+    blocks = ceil_div(inner, span);
+    depth = lanes == Lanes::inputs ? ceil_div(in, kLanes) : in;
+    step = lanes == Lanes::outputs ? 1 : lanes == Lanes::inputs ? kLanes : round_up(groups, kLanes);
+    x = lanes == Lanes::groups ? Pitch{1, step, depth * step} : Pitch{depth * step, 1, groups * depth * step};
+  }
+
+  Index panels() const { return outer * blocks; }
+  Index panel_size() const { return taps * depth * width; }
+  Range outputs(Range some) const { return {some.begin * span, std::min(inner, some.end * span)}; }
+  int vectors_in(Index block) const { return ceil_div(outputs({block, block + 1}).size(), kLanes); }
+  Index x_offset(Index o, Index block) const { return lanes == Lanes::groups ? block * width : o * x.group; }
+  double operations(Index pixels) const { return static_cast<double>(pixels) * panels() * panel_size() / kLanes; }
+
+  // The part of weights, a bias or output maps that these panels cover, with `outer` as its group axis.
+  View part(const View& whole, Range outers, Range some) const {
+    const View turned = lanes == Lanes::groups ? whole.swapped(kGroup, kChannel) : whole;
+    return turned.slice(kGroup, outers).slice(kChannel, outputs(some));
+  }
+  View part(const View& whole, Index panel) const {
+    const Index o = panel / blocks, block = panel % blocks;
+    return part(whole, {o, o + 1}, {block, block + 1});
+  }
+
+  // A panel at `data`, with the sizes of its `part` of the weights.
+  View packed(float* data, const View& like) const {
+    return {data, Dtype::f32, like.size, {0, 0, 1, lanes == Lanes::inputs ? 1 : width, 0, depth * width}};
+  }
+};
+
+// Calls work(images, x) for the whole batch, with x laid out as the tiles read it. An input that is not is
+// converted a few images at a time, which then stay in the shared cache.
+template <class Work>
+void for_each_chunk(const View& x, Pitch pitch, int threads, Work work) {
+  constexpr Index kFloatsPerThread = 1 << 19, kFloatsPerTask = 1 << 15;
+  const Index batch = x.size[kBatch], image = x.area() * pitch.pixel;
+  if (fits(x, pitch)) return work(Range{0, batch}, x);
+  const Index chunks = ceil_div(batch, std::max<Index>(1, kFloatsPerThread * threads / image));
+  const bool padded = pitch.pixel != x.size[kGroup] * x.size[kChannel];
+  const Index floats = ceil_div(batch, chunks) * image;
+  Scratch scratch;
+  float* data = padded ? scratch.zeros(floats) : scratch.get(floats);
+  for (Index chunk = 0; chunk < chunks; ++chunk) {
+    const Range images = share(batch, chunks, chunk);
+    const View source = x.slice(kBatch, images), staged = pixel_major(data, source, pitch);
+    const Slabs slabs(source, std::max<Index>(256, kFloatsPerTask / pitch.pixel), threads);
+    parallel_for(slabs.count(), threads, [&](Index i, int) { copy(crop(staged, slabs[i]), crop(source, slabs[i])); });
+    work(images, staged);
+  }
+}
+
+// Kernel<rows, vectors, lanes>::run for sizes known only at run time.
+template <template <int, int, Lanes> class Kernel>
+class TileTable {
+ public:
+  using Function = decltype(&Kernel<1, 1, Lanes::outputs>::run);
+
+  // The result is indexed by rows - 1.
+  static const Function* find(Lanes lanes, int vectors) {
+    static constexpr auto table = build(std::make_index_sequence<3 * kMaxVectors * kMaxRows>());
+    return &table[(static_cast<int>(lanes) * kMaxVectors + vectors - 1) * kMaxRows];
+  }
+
+ private:
+  template <int index>
+  static constexpr Function entry() {
+    constexpr int rows = index % kMaxRows + 1, vectors = index / kMaxRows % kMaxVectors + 1;
+    constexpr auto lanes = static_cast<Lanes>(index / kMaxRows / kMaxVectors);
+    if constexpr (rows <= rows_for(vectors) && (lanes != Lanes::inputs || vectors == 1)) {
+      return &Kernel<rows, vectors, lanes>::run;
+    } else {
+      return nullptr;
+    }
+  }
+  template <size_t... index>
+  static constexpr std::array<Function, sizeof...(index)> build(std::index_sequence<index...>) {
+    return {entry<index>()...};
+  }
+};
+
+// sums[i][j] += (row i of the input) * (vector j at `b`). The operand with fewer vectors waits in registers.
+template <int kRows, int kVectors, Lanes kKind, class Row>
+FSCONV_INLINE void multiply_add(Vec (&sums)[kRows][kVectors], const Row& row, const float* b) {
+  if constexpr (kKind == Lanes::outputs && kRows > kVectors) {
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += splat(*row[i]) * load(b + j * kLanes);
+    }
+  } else {
+    FSCONV_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      FSCONV_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][j] += (kKind == Lanes::outputs ? splat(*row[i]) : load(row[i] + j * kLanes)) * load(b + j * kLanes);
+      }
+    }
+  }
+}

@@ -1,0 +1,102 @@
+// What the bindings hand to the kernels: pointers, sizes and strides, with nothing of torch.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace fsconv {
+
+using Index = std::int64_t;
+using Triple = std::array<Index, 3>;
+
+enum class Dtype { f32, bf16, f16, u8 };
+
+constexpr Index size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : dtype == Dtype::u8 ? 1 : 2; }
+
+// Feature maps are (batch, group, channel in the group, depth, height, width).
+// Weights are (1, group, out channel, in channel, 1, tap), and a bias is (1, group, channel, 1, 1, 1).
+enum Axis { kBatch, kGroup, kChannel, kDepth, kHeight, kWidth, kAxes, kIn = kDepth, kTap = kWidth };
+using Extents = std::array<Index, kAxes>;
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+// A strided tensor; strides count elements. An absent one has no data.
+struct View {
+  void* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  Extents size{}, stride{};
+
+  explicit operator bool() const { return data != nullptr; }
+  float* floats() const { return static_cast<float*>(data); }
+  Triple space() const { return {size[kDepth], size[kHeight], size[kWidth]}; }
+  Index area() const { return size[kDepth] * size[kHeight] * size[kWidth]; }
+  Index pixels() const { return size[kBatch] * area(); }
+  Index elements() const { return pixels() * size[kGroup] * size[kChannel]; }
+
+  Index offset(Index n, Index d, Index h, Index w) const {
+    return n * stride[kBatch] + d * stride[kDepth] + h * stride[kHeight] + w * stride[kWidth];
+  }
+  View slice(int axis, Range range) const {
+    View part = *this;
+    part.data = static_cast<char*>(data) + range.begin * stride[axis] * size_of(dtype);
+    part.size[axis] = range.size();
+    return part;
+  }
+  View swapped(int a, int b) const {
+    View other = *this;
+    std::swap(other.size[a], other.size[b]);
+    std::swap(other.stride[a], other.stride[b]);
+    return other;
+  }
+};
+
+// Tap t joins output position p to input position p * stride + offsets[t], where that exists.
+struct Geometry {
+  std::vector<Triple> offsets;
+  Triple stride;
+};
+
+// out = conv(x, weight) + bias, or its transpose, which is the input gradient.
+struct Convolution {
+  View x, weight, bias, out;
+  bool transposed = false;
+  bool relu = false;
+  Triple pool{1, 1, 1};  // with a window, `out` is pooled and `positions` gets each maximum's place in it
+  View positions;
+};
+
+struct WeightGradient {
+  View x, grad, weight_out, bias_out;
+};
+
+// The gradient of a fused block's output, with what the block kept. Channels are not split by group.
+struct PooledGradient {
+  View grad, out, positions;
+  Triple pool;
+};
+
+struct SparseBackward {
+  PooledGradient source;
+  View x, weight;
+  View x_out, weight_out, bias_out;  // the first, or the other two, may be absent
+};
+
+// One instruction set's build of csrc/kernels.cpp.
+struct Kernels {
+  const char* name;
+  void (*convolve)(const Convolution&, const Geometry&, int threads);
+  void (*weight_gradient)(const WeightGradient&, const Geometry&, int threads);
+  void (*unpool)(const PooledGradient&, const View& full, int threads);
+  bool (*sparse_backward)(const SparseBackward&, const Geometry&, int threads);  // false: go the dense way
+  double (*burn)(Index rounds, int threads);  // runs bare multiply-adds and returns their FLOPs
+};
+
+// The builds that this CPU can run, the fastest first.
+std::vector<const Kernels*> supported_kernels();
+
+}  // namespace fsconv

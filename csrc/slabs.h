@@ -1,0 +1,119 @@
+// Boxes of pixels: the slabs that tasks work on, and the stretches of an axis over which the same taps are live.
+#pragma once
+
+#include "runtime.h"
+
+namespace fsconv {
+
+// Ranges of (batch, depth, height, width).
+using Box = std::array<Range, 4>;
+constexpr int kBoxAxes[4] = {kBatch, kDepth, kHeight, kWidth};
+
+inline Index volume(const Box& box) { return box[0].size() * box[1].size() * box[2].size() * box[3].size(); }
+
+inline View crop(View view, const Box& box) {
+  for (int i = 0; i < 4; ++i) view = view.slice(kBoxAxes[i], box[i]);
+  return view;
+}
+
+// Cuts a batch into nearly equal boxes of about `target` pixels or fewer, cutting the outer axes first.
+class Slabs {
+ public:
+  // Where the rest allows, the count is a multiple of `multiple`.
+  Slabs(const View& maps, Index target, Index multiple = 1) {
+    Index room = std::max<Index>(target, 1);
+    bool cut = false;
+    for (int i = 3; i >= 0; --i) {
+      size_[i] = maps.size[kBoxAxes[i]];
+      parts_[i] = ceil_div(size_[i], room);
+      if (!cut && parts_[i] > 1) {
+        cut = true;
+        Index outer = 1;
+        for (int j = 0; j < i; ++j) outer *= maps.size[kBoxAxes[j]];
+        if (outer % multiple) parts_[i] = std::min(size_[i], round_up(parts_[i], multiple));
+      }
+      room = std::max<Index>(room / size_[i], 1);
+    }
+  }
+
+  Index count() const { return parts_[0] * parts_[1] * parts_[2] * parts_[3]; }
+
+  // The first is as large as any.
+  Box operator[](Index index) const {
+    Box box;
+    for (int i = 3; i >= 0; index /= parts_[i--]) box[i] = share(size_[i], parts_[i], index % parts_[i]);
+    return box;
+  }
+
+ private:
+  Index size_[4], parts_[4];
+};
+
+// The outputs, out of `outputs`, at which a tap with this offset lands inside the `inputs`.
+inline Range live_outputs(Index offset, Index stride, Index inputs, Range outputs) {
+  const Index begin = std::max(outputs.begin, ceil_div(-offset, stride));
+  return {begin, std::max(begin, std::min(outputs.end, floor_div(inputs - 1 - offset, stride) + 1))};
+}
+
+// One spatial axis of a convolution or of its transpose, seen from the output. Output o is
+// q * out_step + phase. Tap t is live there if the phase is its own and q lies in its range, and then it
+// reads input q * in_step + shift.
+struct AxisTaps {
+  struct Tap {
+    Index phase, shift;
+    Range live;
+  };
+  // Outputs with the same live taps.
+  struct Stretch {
+    Index phase;
+    Range q;
+  };
+
+  Index in_step, out_step;
+  std::vector<Tap> taps;
+  std::vector<Stretch> stretches;
+
+  AxisTaps(const Geometry& geometry, int axis, Index inputs, Index outputs, bool transposed) {
+    const Index stride = geometry.stride[axis];
+    in_step = transposed ? 1 : stride;
+    out_step = transposed ? stride : 1;
+    std::vector<std::pair<Index, Index>> edges;
+    taps.reserve(geometry.offsets.size());
+    edges.reserve(2 * geometry.offsets.size() + 2);
+    for (const Triple& offset : geometry.offsets) {
+      const Index shift = transposed ? -floor_div(offset[axis], stride) : offset[axis];
+      const Index phase = transposed ? offset[axis] + shift * stride : 0;
+      const Range live = live_outputs(shift, in_step, inputs, within(phase, {0, outputs}));
+      const bool repeat = !taps.empty() && taps.back().phase == phase && taps.back().shift == shift;
+      if (live.size() && !repeat) edges.insert(edges.end(), {{phase, live.begin}, {phase, live.end}});
+      taps.push_back({phase, shift, live});
+    }
+    for (Index phase = 0; phase < std::min(out_step, outputs); ++phase) {
+      edges.insert(edges.end(), {{phase, 0}, {phase, within(phase, {0, outputs}).end}});
+    }
+    std::sort(edges.begin(), edges.end());
+    for (size_t i = 1; i < edges.size(); ++i) {
+      const auto [phase, begin] = edges[i - 1];
+      if (phase == edges[i].first && begin < edges[i].second) stretches.push_back({phase, {begin, edges[i].second}});
+    }
+  }
+
+  // The q of the outputs in `range` that have this phase.
+  Range within(Index phase, Range range) const {
+    if (out_step == 1) return range;
+    return {ceil_div(range.begin - phase, out_step), ceil_div(range.end - phase, out_step)};
+  }
+
+  Stretch clip(const Stretch& stretch, Range range) const {
+    const Range q = within(stretch.phase, range);
+    return {stretch.phase, {std::max(q.begin, stretch.q.begin), std::min(q.end, stretch.q.end)}};
+  }
+
+  // live = those of `so_far` that are live on this stretch.
+  void narrow(const Stretch& stretch, const std::uint8_t* so_far, std::uint8_t* live) const {
+    const Index q = stretch.q.begin, phase = stretch.phase;
+    for (const Tap& tap : taps) *live++ = *so_far++ & (tap.phase == phase) & (tap.live.begin <= q) & (q < tap.live.end);
+  }
+};
+
+}  // namespace fsconv

@@ -1,0 +1,1 @@
+bool sparse_backward(const SparseBackward&, const Geometry&, int) { return false; }

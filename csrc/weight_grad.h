@@ -1,0 +1,202 @@
+// The weight and bias gradients. Part of kernels.cpp.
+//
+// The sums have the layout of packed weights. Each task owns its part of one copy of them, and the copies are
+// added in a fixed order, so that the result repeats bit for bit.
+
+// The pixels of a slab at which one tap is live, as up to four nested loops, the innermost first.
+struct TapPixels {
+  Index x, grad;  // offsets of the first
+  struct Loop {
+    Index count, x, grad;
+  } loops[4];
+};
+
+template <int kRows, int kVectors, Lanes kKind>
+struct GradientTile {
+  struct Rows {
+    const float* first;
+    Index step;
+    FSCONV_INLINE const float* operator[](int i) const { return first + i * (kKind == Lanes::outputs ? 1 : step); }
+  };
+
+  // Adds to `out`, which is [rows][width].
+  static void run(const TapPixels& pixels, const float* x, Index step, const float* grad, float* out, Index width) {
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) __builtin_prefetch(out + i * width, 1);
+    Vec sums[kRows][kVectors] = {};
+    const auto [along, rows, planes, images] = pixels.loops;
+    for (Index n = 0; n < images.count; ++n)
+      for (Index d = 0; d < planes.count; ++d) {
+        const float* x_row = x + pixels.x + n * images.x + d * planes.x;
+        const float* grad_row = grad + pixels.grad + n * images.grad + d * planes.grad;
+        for (Index h = rows.count; h; --h, x_row += rows.x, grad_row += rows.grad) {
+          const float *a = x_row, *b = grad_row, *const end = b + along.count * along.grad;
+          do {
+            multiply_add<kRows, kVectors, kKind>(sums, Rows{a, step}, b);
+            a += along.x;
+          } while ((b += along.grad) != end);
+        }
+      }
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        float* to = out + i * width + j * kLanes;
+        store(to, load(to) + sums[i][j]);
+      }
+    }
+  }
+};
+
+// Adds up `count` rows of floats, a whole number of vectors wide, into doubles.
+void add_rows(const float* rows, Index count, Index width, double* sums) {
+  constexpr Index kBatchRows = 16;  // few enough that summing them as floats loses nothing to speak of
+  for (Index first = 0; first < count; first += kBatchRows)
+    for (Index c = 0; c < width; c += kLanes) {
+      Vec sum{};
+      for (Index i = first; i < std::min(count, first + kBatchRows); ++i) sum += load(rows + i * width + c);
+      FSCONV_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) sums[c + lane] += sum[lane];
+    }
+}
+
+// Adds the other copies, `stride` apart, to the first.
+template <class T>
+void add_copies(T* first, Index count, Index copies, Index stride) {
+  for (Index copy = 1; copy < copies; ++copy) {
+    const T* __restrict other = first + copy * stride;
+    for (Index i = 0; i < count; ++i) first[i] += other[i];
+  }
+}
+
+class WeightGrad {
+ public:
+  WeightGrad(const WeightGradient& problem, const Geometry& geometry, int threads)
+      : problem_(problem),
+        geometry_(geometry),
+        layout_(problem.weight_out),
+        threads_(threads_for(layout_.operations(problem.grad.pixels() + 8), threads)),
+        slab_pixels_(std::max<Index>(128, kPanelFloats / layout_.width)),
+        workers_(threads_) {
+    // Tasks that split the channels each read the whole input; tasks that split the pixels each need a copy
+    // of the sums.
+    const Index wanted = threads_ == 1 ? 1 : 4 * threads_, panels = layout_.panels();
+    const Index natural = ceil_div(panels * layout_.width, kPartChannels);
+    copies_ = std::clamp<Index>(problem.grad.pixels() / (2 * slab_pixels_), 1, ceil_div(wanted, natural));
+    parts_ = std::min(panels, std::max(natural, ceil_div(wanted, copies_)));
+    sums_ = scratch_.get(copies_ * panels * layout_.panel_size());
+    bias_sums_.resize(copies_ * panels * layout_.width);
+  }
+
+  void run() {
+    for_each_chunk(problem_.x, layout_.x, threads_, [&](Range images, const View& x) {
+      const View grad = problem_.grad.slice(kBatch, images);
+      const Slabs slabs(grad, slab_pixels_);
+      parallel_for(copies_ * parts_, threads_, [&](Index task, int worker) {
+        const Index copy = task / parts_;
+        const Range panels = share(layout_.panels(), parts_, task % parts_), mine = share(slabs.count(), copies_, copy);
+        if (images.begin == 0) std::fill(sums(copy, panels.begin), sums(copy, panels.end), 0.0f);
+        for (Index i = mine.begin; i < mine.end; ++i) add_slab(x, grad, slabs[i], copy, panels, workers_[worker]);
+      });
+    });
+    const Index panels = layout_.panels();
+    parallel_for(panels, threads_for(copies_ * panels * layout_.panel_size() / 4.0, threads_),
+                 [&](Index panel, int) { deliver(panel); });
+  }
+
+ private:
+  static constexpr Index kPanelFloats = 5120;  // of a slab's gradient, which stays in L1
+  static constexpr Index kPartChannels = 64;
+
+  struct Worker {
+    Scratch grad, taps;
+  };
+
+  float* sums(Index copy, Index panel) const { return sums_ + (copy * layout_.panels() + panel) * layout_.panel_size(); }
+  double* bias_sums(Index copy, Index panel) { return &bias_sums_[(copy * layout_.panels() + panel) * layout_.width]; }
+
+  TapPixels tap_pixels(const Triple& offset, const View& x, const View& packed, const Box& box) const {
+    TapPixels pixels{box[0].begin * x.stride[kBatch], 0, {}};
+    int loops = 0;
+    for (int i = 3; i >= 0; --i) {
+      const int axis = kBoxAxes[i];
+      TapPixels::Loop loop{box[i].size(), x.stride[axis], packed.stride[axis]};
+      if (i) {
+        const Index stride = geometry_.stride[i - 1];
+        const Range live = live_outputs(offset[i - 1], stride, x.size[axis], box[i]);
+        if (!live.size()) return {};
+        pixels.x += (live.begin * stride + offset[i - 1]) * loop.x;
+        pixels.grad += (live.begin - box[i].begin) * loop.grad;
+        loop = {live.size(), loop.x * stride, loop.grad};
+      }
+      TapPixels::Loop* last = loops ? &pixels.loops[loops - 1] : nullptr;
+      if (last && loop.x == last->count * last->x && loop.grad == last->count * last->grad) last->count *= loop.count;
+      else if (loop.count > 1) pixels.loops[loops++] = loop;
+    }
+    while (loops < 4) pixels.loops[loops++] = {1, 0, 1};
+    // Short rows would spend their time leaving the inner loop.
+    if (pixels.loops[0].count < 8 && pixels.loops[1].count > pixels.loops[0].count) std::swap(pixels.loops[0], pixels.loops[1]);
+    return pixels;
+  }
+
+  void add_slab(const View& x, const View& grad, const Box& box, Index copy_index, Range panels, Worker& worker) {
+    const Layout& layout = layout_;
+    const Index width = layout.width, count = volume(box);
+    const View slab = crop(grad, box);
+    View packed = pixel_major(worker.grad.get(count * width), slab, {0, 1, width});
+    TapPixels* taps = worker.taps.get<TapPixels>(layout.taps);
+    for (Index t = 0; t < layout.taps; ++t) taps[t] = tap_pixels(geometry_.offsets[t], x, packed, box);
+
+    const Index tiles = ceil_div(layout.depth, rows_for(layout.vectors));
+    for (Index panel = panels.begin; panel < panels.end; ++panel) {
+      View source = layout.part(slab, panel);
+      if (layout.lanes == Lanes::inputs) {  // every lane gets the one channel
+        source.size[kChannel] = width;
+        source.stride[kChannel] = 0;
+      }
+      if (source.size[kChannel] < width) std::fill_n(packed.floats(), count * width, 0.0f);
+      packed.size = source.size;
+      copy(packed, source);
+      add_rows(packed.floats(), count, width, bias_sums(copy_index, panel));
+
+      const Index block = panel % layout.blocks;
+      const auto* kernels = TileTable<GradientTile>::find(layout.lanes, layout.vectors_in(block));
+      const float* channels = x.floats() + layout.x_offset(panel / layout.blocks, block);
+      for (Index tile = 0; tile < tiles; ++tile) {
+        const Range rows = share(layout.depth, tiles, tile);
+        float* out = sums(copy_index, panel) + rows.begin * width;
+        for (Index t = 0; t < layout.taps; ++t, out += layout.depth * width) {
+          if (!taps[t].loops[0].count) continue;
+          kernels[rows.size() - 1](taps[t], channels + rows.begin * layout.step, layout.step, packed.floats(), out, width);
+        }
+      }
+    }
+  }
+
+  void deliver(Index panel) {
+    add_copies(sums(0, panel), layout_.panel_size(), copies_, layout_.panels() * layout_.panel_size());
+    const View weights = layout_.part(problem_.weight_out, panel);
+    copy(weights, layout_.packed(sums(0, panel), weights));
+
+    add_copies(bias_sums(0, panel), layout_.width, copies_, layout_.panels() * layout_.width);
+    float rounded[kMaxVectors * kLanes];
+    std::copy_n(bias_sums(0, panel), layout_.width, rounded);
+    const View bias = layout_.part(problem_.bias_out, panel);
+    copy(bias, layout_.packed(rounded, bias));
+  }
+
+  const WeightGradient& problem_;
+  const Geometry& geometry_;
+  const Layout layout_;
+  const int threads_;
+  const Index slab_pixels_;
+  std::vector<Worker> workers_;
+  Index copies_, parts_;
+  Scratch scratch_;
+  float* sums_;
+  std::vector<double> bias_sums_;
+};
+
+void weight_gradient(const WeightGradient& problem, const Geometry& geometry, int threads) {
+  WeightGrad(problem, geometry, threads).run();
+}
