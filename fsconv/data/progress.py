@@ -28,12 +28,24 @@ def _silent() -> bool:
     return _quiet.get() or os.environ.get("RANK", "0") != "0"  # under torchrun, one process speaks
 
 
+class _LogLines:
+    """Gives each redrawing of a bar a line of its own, as a log file needs."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+
 def progress(items: Iterable[Any] | None, title: str, **style: Any) -> tqdm:
     """A tqdm bar. Into a log file it writes seldom, and only for work that takes a while."""
-    pace = {"delay": 0.2} if sys.stderr.isatty() else {"delay": 30, "mininterval": 30, "maxinterval": 60}
-    return tqdm(items, title, leave=False, disable=_silent(), dynamic_ncols=True, **pace, **style)
+    if sys.stderr.isatty():
+        style |= {"delay": 0.2, "dynamic_ncols": True}
+    else:
+        style |= {"delay": 30, "mininterval": 30, "maxinterval": 60, "position": 0, "file": _LogLines()}
+    return tqdm(items, title, leave=False, disable=_silent(), **style)
 
 
 def say(line: str) -> None:
+    """A status line, above any bar."""
     if not _silent():
         tqdm.write(line, file=sys.stderr)

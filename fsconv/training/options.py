@@ -8,11 +8,12 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from fsconv.data.errors import InputError
 
 Stage = Literal["read", "fit", "net", "predict"]
+T = TypeVar("T")
 
 
 def option(
@@ -106,3 +107,46 @@ class Recipe:
     )
     finetune: int = option(0, "further epochs with frozen weights released", low=0)
     finetune_lr: float = option(0.1, "their learning rate, as a share of --lr", low=0)
+
+
+@dataclass(frozen=True)
+class Shaping:
+    dfmax: tuple[int, ...] = option((), "most taps in a shape; of several, the least that is enough", low=1)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Options of every command that reads labelled data."""
+
+    group: str | None = option(None, "what a split keeps together: a column's name, folder or file")
+    seed: int = option(0, "seed of the splits, the weights and the batches", low=0, high=2**31)
+    device: str | None = option(None, "cpu, cuda or cuda:N; by default a GPU where there is one")
+    cache: str | None = option(None, "folder for the temporary on-disk cache; by default beside --out")
+    quiet: bool = option(False, "no progress bars or status lines")
+
+
+@dataclass(frozen=True)
+class Training(Run):
+    holdout: float = option(
+        0.2, "share of the data held out to measure accuracy; 0 for none", low=0, high=0.9
+    )
+
+
+@dataclass(frozen=True)
+class Evaluation(Run):
+    folds: int = option(5, "number of folds", low=2, high=1000)
+    only_folds: tuple[int, ...] = option((), "run just these folds, counted from 1", low=1)
+    seeds: int = option(1, "times to train on each fold, with seeds counted up from --seed", low=1)
+    score_every: int = option(1, "epochs between the points of the accuracy curve; 0 for no curve", low=0)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    combine: Literal["average", "vote"] = option("average", "how an ensemble decides: average or vote")
+    device: str | None = option(None, "cpu, cuda or cuda:N; by default a GPU where there is one")
+    quiet: bool = option(False, "no progress bars or status lines")
+
+
+def take(owner: type[T], values: dict[str, Any]) -> T:
+    """Build `owner` from its own settings, and remove those from `values`."""
+    return owner(**checked(owner, {name: values.pop(name) for name in options(owner) if name in values}))

@@ -121,8 +121,11 @@ class Preset:
 
     # Prediction: `scan` cuts a file up, the model scores batches (across files), `rows` writes the answers
 
+    def check_output(self, out: Path) -> None:
+        """See the output's name before all else, to choose a format by it or to refuse it."""
+
     def header(self, model: Model) -> Sequence[str]:
-        """The output's columns, one of them `label`. Called first: raise InputError here to refuse."""
+        """The output's columns, one of them `label`. Raise InputError here to refuse the job."""
         raise NotImplementedError
 
     def scan(self, path: Path) -> Iterator[tuple[Any, np.ndarray | None]]:

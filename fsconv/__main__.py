@@ -1,0 +1,3 @@
+from fsconv.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,82 @@
+"""Each command: one call into the library, and its printing."""
+
+from __future__ import annotations
+
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import fsconv
+from fsconv import training
+
+
+def _show(text: object) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)
+
+
+def _pairs(pairs: list[tuple[str, Any]]) -> str:
+    width = max(len(name) for name, _ in pairs)
+    return "\n".join(f"{name:{width}}  {value}" for name, value in pairs)
+
+
+def info(model: str | None = None) -> None:
+    if model is not None:
+        _show(_describe(training.load_model(model, "cpu")))
+        return
+    import torch
+
+    versions = f"{fsconv.__version__} (torch {torch.__version__}, Python {platform.python_version()})"
+    _show(_pairs([("fsconv", versions), *fsconv.backends.describe()]))
+
+
+def _describe(model: Any) -> str:
+    from fsconv.training.options import options
+
+    weights = sum(p.numel() for net in model.nets for p in net.parameters())
+    settings = ", ".join(f"{name}={getattr(model.preset, name)}" for name in options(model.preset))
+    return _pairs(
+        [
+            ("preset", f"{model.preset.name} ({settings})"),
+            ("classes", ", ".join(model.classes)),
+            ("output", model.output),
+            ("filter", model.training.get("filter")),
+            ("taps", " ".join(str(len(shape)) for shape in model.shapes) or "a full box"),
+            ("networks", f"{len(model.nets)}, with {weights:,} weights in all"),
+            ("held out", _held_out(model)),
+        ]
+    )
+
+
+def _held_out(model: Any) -> str:
+    held = model.training.get("held_out")
+    if not held:
+        return "nothing"
+    text = f"{held['accuracy']:.1%} of {held['segments']} {model.preset.unit}s right"
+    if held["groups"] > 1:
+        text += " (95% interval {:.1%} to {:.1%})".format(*held["interval"])
+    if held["windows"] != held["segments"]:
+        text += f", {held['window_accuracy']:.1%} of {held['windows']} windows"
+    return f"{text}; {held['groups']} groups; majority baseline {held['majority']:.1%}"
+
+
+def shapes(out: str | Path, **arguments: Any) -> None:
+    _show(training.design(out=out, **arguments))
+    _show(f"wrote {Path(out, 'shapes.json')} and {Path(out, 'shapes.png')}")
+
+
+def train(out: str | Path, **arguments: Any) -> None:
+    _show(f"held out: {_held_out(training.train(out=out, **arguments))}\nwrote {out}")
+
+
+def evaluate(out: str, **arguments: Any) -> None:
+    _show(f"{training.evaluate(out=out, **arguments)}\n\nwrote tables and plots into {out}")
+
+
+def predict(out: str, **arguments: Any) -> None:
+    done = training.predict(out=out, **arguments)
+    for path, cause in done.skipped:
+        _show(f"skipped {path}: {cause}")
+    files = f"{done.files - len(done.skipped)} files" + f" ({len(done.skipped)} skipped)" * bool(done.skipped)
+    _show(f"wrote {done.rows} rows for {files} to {out}; {done.windows / done.seconds:.0f} windows a second")

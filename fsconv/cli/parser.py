@@ -1,0 +1,124 @@
+"""The command line's grammar. A preset's options join it once the preset is known."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from fsconv import __version__
+from fsconv.data.errors import InputError
+from fsconv.training.options import Evaluation, Prediction, Recipe, Run, Shaping, Training, flag, options
+from fsconv.training.presets import NAMES, preset_class
+
+SUMMARIES = {
+    "demo": "design shapes and train on synthetic calls, then time the network against masked layers",
+    "info": "say what runs where, or describe a model file",
+    "shapes": "design filter shapes from labelled data, and draw them",
+    "train": "train a model, and measure it on held-out groups",
+    "evaluate": "compare filters by cross-validation",
+    "predict": "score files with a model",
+}
+
+
+def parse(argv: Sequence[str]) -> dict[str, Any]:
+    """The command, and those of its arguments that were given."""
+    top = argparse.ArgumentParser(
+        "fsconv", description="Convolutions with shaped filters, and networks of them."
+    )
+    top.add_argument("--version", action="version", version=f"fsconv {__version__}")
+    choice = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in SUMMARIES.items():
+        parser = choice.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        if not argv or argv[0] != name:
+            continue
+        if name == "demo":
+            parser.add_argument("--out", metavar="DIR", help="keep the calls, the shapes and the model here")
+        elif name == "info":
+            parser.add_argument("model", nargs="?", metavar="MODEL")
+        elif name == "predict":
+            _predict(parser, argv)
+        else:
+            _labelled(parser, name, argv)
+        # Intermixed, so that options may stand between the paths.
+        return {"command": name} | vars(parser.parse_intermixed_args(argv[1:]))
+    return vars(top.parse_args(argv or ["--help"]))
+
+
+def _labelled(parser: argparse.ArgumentParser, command: str, argv: Sequence[str]) -> None:
+    parser.add_argument("data", nargs="+", metavar="DATA", help="labelled files or folders")
+    parser.add_argument("--preset", required=True, choices=NAMES, help="with --help, lists its options too")
+    out = ("MODEL", "the model file to write") if command == "train" else ("DIR", "the folder to write into")
+    parser.add_argument("--out", required=True, metavar=out[0], help=out[1])
+    early = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+    early.add_argument("--preset", choices=NAMES)
+    name = early.parse_known_args(argv)[0].preset
+    kind = preset_class(name) if name else None
+
+    if command == "train":
+        parser.add_argument("--filters", help="shaped, or a box such as 3x3 or 5x5+l1")
+    if command == "evaluate":
+        usual = f" (default: {','.join(kind.filters)})" if kind else ""
+        parser.add_argument("--filters", help=f"to compare, such as shaped,3x3+lr=3e-4,5x5+l1{usual}")
+        grid: dict[str, Any] = {"action": _Grid, "metavar": "NAME=A,B"}
+        parser.add_argument("--sweep", **grid, help="report each value of a setting; may be repeated")
+        parser.add_argument("--tune", **grid, help="choose among values inside each training set; likewise")
+    _add(parser, {"shapes": Run, "train": Training, "evaluate": Evaluation}[command])
+    _add(parser, Shaping, Shaping(kind.dfmax) if kind else Shaping())
+    if command != "shapes":
+        _add(parser.add_argument_group("training"), Recipe, kind.recipe if kind else object())
+    if kind:
+        _add(parser.add_argument_group(f"the {name} preset"), kind)
+
+
+def _predict(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    parser.add_argument("model", metavar="MODEL", help="with --help, lists its options too")
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files or folders")
+    parser.add_argument(
+        "--out", required=True, metavar="TABLE", help="tab-separated if it ends in .tsv or .txt"
+    )
+    _add(parser, Prediction)
+    if len(argv) > 1 and not argv[1].startswith("-"):
+        from fsconv.training.store import load
+
+        record = load(argv[1], "model", tensors=False)[0]
+        kind = preset_class(record.get("preset", ""))
+        saved = argparse.Namespace(**record.get("settings", {}))
+        _add(parser.add_argument_group(f"{kind.name} models"), kind, saved, ["predict"])
+
+
+def _add(parser: Any, owner: type, defaults: object = None, stages: Collection[str] = ()) -> None:
+    """Values stay text here: they are checked where Python's callers' values are."""
+    for name, field in options(owner).items():
+        if stages and field.metadata["stage"] not in stages:
+            continue
+        default = field.default if defaults is None else getattr(defaults, name, None)
+        text = field.metadata["help"]
+        if default not in (None, (), "") and default is not False:
+            shown = ",".join(map(str, default)) if isinstance(default, (tuple, list)) else default
+            text += f" (default: {shown})"
+        is_switch = "bool" in str(field.type)
+        style = (
+            {"action": argparse.BooleanOptionalAction}
+            if is_switch
+            else {"metavar": _metavar(str(field.type))}
+        )
+        parser.add_argument(flag(name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **style)
+
+
+def _metavar(kind: str) -> str:
+    word = "N" if "int" in kind else "X" if "float" in kind else "TEXT"
+    return f"{word},{word}" if "tuple" in kind else word
+
+
+class _Grid(argparse.Action):
+    """NAME=A,B,C, or NAME=A/B/C where the values hold commas."""
+
+    def __call__(self, parser: Any, namespace: Any, text: Any, option_string: str | None = None) -> None:
+        name, _, values = text.partition("=")
+        if not values:
+            raise InputError(f"{option_string} {text}: expected NAME=A,B, such as lr=1e-3,1e-4")
+        choices = [value.strip() for value in values.split("/" if "/" in values else ",")]
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | {name: choices})

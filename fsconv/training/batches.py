@@ -1,0 +1,66 @@
+"""Which windows a training run sees, and in what order."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fsconv.data.dataset import Segment
+from fsconv.data.errors import InputError
+from fsconv.training.options import Recipe
+from fsconv.training.preset import Preset, Window
+
+
+class Windows(Sequence[Window]):
+    """The windows of some segments, as two arrays: millions of tuples would outweigh the data."""
+
+    def __init__(self, preset: Preset, segments: Sequence[Segment], training: bool):
+        positions = [preset.windows(segment, training) for segment in segments]
+        self.segments = segments
+        self.owner = np.repeat(np.arange(len(segments)), [len(each) for each in positions])
+        self.position = np.fromiter((at for each in positions for at in each), np.int64, len(self.owner))
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def __getitem__(self, index: int) -> Window:  # type: ignore[override]
+        return self.segments[self.owner[index]], int(self.position[index])
+
+    def pick(self, indices: Iterable[int]) -> list[Window]:
+        return [self[index] for index in indices]
+
+
+class Sampler:
+    """Each epoch's order of windows: a function of the seed and the epoch alone, so a run can resume."""
+
+    def __init__(self, windows: Windows, recipe: Recipe, seed: int):
+        if not len(windows):
+            raise InputError("the training data has no windows")
+        self.windows, self.recipe = windows, recipe
+        kept = np.random.default_rng(seed).permutation(len(windows))
+        self.kept = np.sort(kept[: math.ceil(recipe.fraction * len(windows))])
+        self.steps = math.ceil(len(self.order(np.random.default_rng(seed))) / recipe.batch)
+
+    def order(self, rng: np.random.Generator) -> np.ndarray:
+        """Indices into `windows`; as many in every epoch."""
+        order = rng.permutation(self.kept)
+        if self.recipe.per_segment:
+            order = order[_rank_among_equals(self.windows.owner[order]) < self.recipe.per_segment]
+        if self.recipe.balance:
+            numbers = {labels: i for i, labels in enumerate(Counter(s.labels for s in self.windows.segments))}
+            kinds = np.array([numbers[s.labels] for s in self.windows.segments])[self.windows.owner[order]]
+            present = np.unique(kinds)
+            each = math.ceil(len(order) / len(present))
+            order = np.concatenate([np.resize(order[kinds == kind], each) for kind in present])
+        return rng.permutation(order)
+
+
+def _rank_among_equals(values: np.ndarray) -> np.ndarray:
+    """[7, 3, 7, 7] -> [0, 0, 1, 2]."""
+    order = np.argsort(values, kind="stable")
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return rank

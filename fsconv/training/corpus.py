@@ -1,0 +1,188 @@
+"""Labelled data as read, and what is learnt from one training part of it."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fsconv import __version__
+from fsconv.data.dataset import Dataset, Segment
+from fsconv.data.errors import InputError
+from fsconv.data.progress import say
+from fsconv.shape import Shape
+from fsconv.training import store
+from fsconv.training.batches import Windows
+from fsconv.training.loop import Trainer
+from fsconv.training.model import Model
+from fsconv.training.options import Run
+from fsconv.training.plan import Plan
+from fsconv.training.preset import Preset
+from fsconv.training.processes import world
+from fsconv.training.splits import regroup
+
+MAX_CLASSES = 5000
+Paths = str | Path | Sequence[str | Path]
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, (str, Path)) else [Path(path) for path in paths]
+
+
+def writable(out: Path, folder: bool) -> Path:
+    """Refuse an output that could not be written, before the work. Returns the nearest existing folder."""
+    if out.exists() and (not out.is_dir() if folder else not out.is_file()):
+        raise InputError(f"--out must be a {'folder' if folder else 'file'}, and this is not one", out)
+    out = out.resolve()
+    nearest = next(path for path in ([out] if folder else []) + list(out.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError("this is not a folder that can be written to", nearest)
+    return nearest
+
+
+def _carry_over(preset: Preset, made_for: Plan, plan: Plan, *stages: str) -> Preset:
+    """A copy of `preset` with `plan`'s settings for the stages still to come."""
+    preset, before = copy.copy(preset), made_for.settings_of(*stages)
+    preset.state = dict(preset.state)
+    for name, value in plan.settings_of(*stages).items():
+        if value != before[name]:
+            setattr(preset, name, value)
+    return preset
+
+
+class Corpus:
+    """The data as `plan`'s preset reads it, checked and grouped. It serves every plan that reads alike."""
+
+    def __init__(self, paths: Paths, plan: Plan, run: Run, cache: Path | None, labelled: bool = True):
+        paths = as_paths(paths)
+        for path in paths:
+            if not path.exists():
+                raise InputError("no such file or folder", path)
+        if run.cache is not None:
+            cache = Path(run.cache)
+            cache.mkdir(parents=True, exist_ok=True)
+        self.plan, self.preset, data = plan, plan.preset(), Dataset(cache)
+        self.preset.read(paths, data)
+        self.data, self.segments, unit = data, data.segments, self.preset.unit
+        if not data.segments:
+            raise InputError("no labelled data was found", paths[0] if paths else None)
+        counts = Counter(label for segment in data.segments for label in segment.labels)
+        data.classes = data.classes or sorted(counts)
+        if len(data.classes) > MAX_CLASSES:
+            raise InputError(
+                f"{len(data.classes)} classes are over the limit of {MAX_CLASSES}: are these labels?"
+            )
+        if labelled and len(counts) < (1 if data.output == "multilabel" else 2):
+            raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
+        if joined := regroup(data.segments, run.group):
+            data.notes.append(f"{joined} groups were joined to others that hold an identical {unit}")
+        groups = len({segment.group for segment in data.segments})
+        spread = Counter(label for label, _ in {(x, s.group) for s in data.segments for x in s.labels})
+        if labelled and (lone := sorted(label for label, n in spread.items() if n == 1)):
+            data.notes.append(f"in one group only, so never both learnt and tested: {', '.join(lone)}")
+        say(f"read {len(data.segments)} {unit}s of {len(data.classes)} classes, in {groups} groups")
+        for note in data.notes:
+            say(f"note: {note}")
+
+    def preset_for(self, plan: Plan) -> Preset:
+        return _carry_over(self.preset, self.plan, plan, "fit", "net", "predict")
+
+    def targets(self, preset: Preset, windows: Windows) -> np.ndarray:
+        """Boolean (windows, classes)."""
+        return preset.targets(windows, self.data.classes, self.data.output) >= 0.5
+
+
+class TrainingSet:
+    """The segments that a model may learn from. Plans that fit alike share the fit and the correlation."""
+
+    def __init__(self, corpus: Corpus, segments: Sequence[Segment], seed: int):
+        self.corpus, self.segments, self.seed = corpus, segments, seed
+        self._fitted: dict[str, tuple[Plan, Preset]] = {}
+        self._correlations: dict[str, Any] = {}
+
+    def fitted(self, plan: Plan) -> Preset:
+        key = store.fingerprint(plan.settings_of("fit"))
+        if key not in self._fitted:
+            preset = self.corpus.preset_for(plan)
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(self.seed)
+                preset.fit(self.segments, np.random.default_rng(self.seed))
+            self._fitted[key] = plan, preset
+        made_for, preset = self._fitted[key]
+        return _carry_over(preset, made_for, plan, "net", "predict")
+
+    def design(self, plan: Plan) -> Any:
+        key, preset = store.fingerprint(plan.settings_of("fit")), self.fitted(plan)
+        try:
+            if key not in self._correlations:
+                self._correlations[key] = preset.correlation(self.segments)
+            return preset.design(self._correlations[key], plan.dfmax)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"no shapes can be designed from this data: {error}") from error
+
+    def untrained(self, plan: Plan, device: torch.device) -> Model:
+        preset, data = self.fitted(plan), self.corpus.data
+        shapes = [Shape.box(plan.box)] * preset.layers if plan.box else []
+        if plan.filter == "shaped":
+            shapes = list(self.design(plan).shapes)
+        return Model(preset, data.classes, data.output, shapes, [], device)
+
+    def key(self, plan: Plan, *more: Any) -> str:
+        """A name for all that decides what `plan` learns here, so that stale work is never taken up."""
+        preset = self.corpus.preset_for(plan)
+        settings = plan.settings_of("read", "fit", "net")
+        what = plan.kind.name, settings, asdict(plan.recipe), plan.filter, plan.dfmax, self.seed
+        return store.fingerprint(__version__, what, self.digest(preset, self.segments), more)
+
+    def digest(self, preset: Preset, segments: Sequence[Segment]) -> str:
+        digest = hashlib.sha256(repr(self.corpus.data.classes).encode())
+        numbers: dict[str, int] = {}
+        for segment in segments:
+            group = numbers.setdefault(segment.group, len(numbers))
+            digest.update(segment.digest + repr((segment.labels, group)).encode())
+        if self.corpus.data.output == "multilabel":  # where labels depend on the window, too
+            digest.update(self.corpus.targets(preset, Windows(preset, segments, training=False)).tobytes())
+        return digest.hexdigest()
+
+
+def train_members(
+    model: Model,
+    source: TrainingSet,
+    plan: Plan,
+    checkpoint: Path,
+    title: str,
+    watcher: Callable[[Model, int], dict[str, float]] | None = None,
+) -> None:
+    """Train `model`'s networks in turn, from the checkpoints `checkpoint`.N where there are any."""
+    members, histories, diverged = model.preset.members, [], False
+    for member in range(members):
+        single = copy.copy(model)
+        trainer = Trainer(
+            single, source.segments, plan.recipe, source.seed, member, Path(f"{checkpoint}.{member}")
+        )
+        name = title if members == 1 else f"{title}, member {member + 1}/{members}"
+        end = trainer.run(name, watcher and (lambda epoch, single=single: watcher(single, epoch)))
+        if member < members - 1:
+            trainer.save()
+        model.nets += single.nets
+        histories.append(end.history)
+        diverged |= end.diverged and not np.isfinite(end.best)
+    model.training = {"filter": plan.name, "recipe": asdict(plan.recipe), "seed": source.seed}
+    model.training |= {"history": histories, "diverged": bool(diverged)}
+
+
+def drop_checkpoints(checkpoint: Path) -> None:
+    if world()[0] == 0:
+        for path in checkpoint.parent.iterdir() if checkpoint.parent.is_dir() else ():
+            if path.stem == checkpoint.name:
+                path.unlink()

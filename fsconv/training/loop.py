@@ -1,0 +1,294 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fsconv.data.dataset import Output, Segment
+from fsconv.data.errors import InputError
+from fsconv.data.progress import progress, say
+from fsconv.training import store
+from fsconv.training.batches import Sampler, Windows
+from fsconv.training.model import Model
+from fsconv.training.options import Recipe
+from fsconv.training.processes import from_first, world
+from fsconv.training.splits import hold_out
+
+CHECKPOINT_SECONDS = 60.0
+WARM_UP = 0.1  # share of a phase's steps
+Watcher = Callable[[int], dict[str, float]]  # a finished epoch's number -> more figures for its row
+
+
+@dataclass
+class Position:
+    """How far a run has come. With the weights and the optimiser's state, it is a checkpoint."""
+
+    phase: int = 0  # 0 trains, 1 fine-tunes, 2 is done
+    epoch: int = 0  # within the phase
+    step: int = 0  # within the epoch
+    loss: float = 0.0  # summed over this epoch's windows so far
+    best: float = math.inf  # validation loss
+    stale: int = 0  # epochs since it fell
+    diverged: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)  # a row an epoch
+
+
+def loss_sum(logits: Tensor, targets: Tensor, output: Output, smoothing: float) -> Tensor:
+    """Cross-entropy, summed over the batch, of logits (N, outputs) against targets (N, classes)."""
+    if output == "softmax":
+        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    targets = targets[:, -logits.shape[1] :] * (1 - smoothing) + smoothing / 2
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
+
+
+class Trainer:
+    """Trains `model.nets[0]`, which it builds.
+
+    Every random draw follows from (seed, member, epoch, step, process), so a checkpoint needs no generator
+    state, and a resumed run ends with the same weights as an unbroken one.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        segments: Sequence[Segment],
+        recipe: Recipe,
+        seed: int,
+        member: int,
+        checkpoint: Path,
+    ):
+        self.model, self.recipe, self.checkpoint = model, recipe, checkpoint
+        self.seed = (seed, member)
+        self.rank, self.processes = world()
+        segments, watched = hold_out(segments, recipe.validation if recipe.patience else 0, seed)
+        if recipe.patience and not watched:
+            raise InputError("there are too few groups to set any aside for early stopping; use --patience 0")
+        self.validation = Windows(model.preset, watched, training=False)
+        self.sampler = Sampler(Windows(model.preset, segments, training=True), recipe, seed)
+        self.at = Position()
+        self.best: store.Tensors = {}
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.stop_asked = False
+        self.saved = time.monotonic()
+
+    def run(self, title: str, watcher: Watcher | None = None) -> Position:
+        device = self.model.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), _repeatable_cudnn():
+            self._generator(0)
+            self.net = self.model.build(self.seed[1])
+            self.model.nets = [self.net]
+            moments = self._resume()
+            while self.at.phase < 2:
+                with self._deferred_signals():
+                    self._phase(title, watcher, moments)
+                moments = {}
+                if self.best:
+                    self.net.load_state_dict(self.best)
+                self.at.phase, self.at.epoch, self.at.stale = self.at.phase + 1, 0, 0
+        self.net.zero_grad()
+        self.optimizer, self.best = None, {}
+        if self.stop_asked:
+            self.save()
+            raise KeyboardInterrupt
+        return self.at
+
+    def _generator(self, *counters: int) -> np.random.Generator:
+        """Seed torch from the counters, and return a numpy generator that is seeded likewise."""
+        rng = np.random.default_rng([*self.seed, *counters])
+        seed = int(rng.integers(2**62))
+        torch.default_generator.manual_seed(seed)
+        if self.model.device.type == "cuda":
+            with torch.cuda.device(self.model.device):
+                torch.cuda.manual_seed(seed)
+        return rng
+
+    def _phase(self, title: str, watcher: Watcher | None, moments: store.Tensors) -> None:
+        recipe, at = self.recipe, self.at
+        epochs = recipe.finetune if at.phase else recipe.epochs
+        if not epochs or at.diverged:
+            return
+        if at.phase:
+            self.net.requires_grad_(True)
+        self._make_optimizer(moments)
+        self.runner = DistributedDataParallel(self.net) if self.processes > 1 else self.net
+        steps = self.sampler.steps
+        done = at.epoch * steps + at.step
+        with progress(None, title, total=epochs * steps, initial=done, unit="batch") as bar:
+            while at.epoch < epochs and not at.diverged and not 0 < recipe.patience <= at.stale:
+                start = time.perf_counter()
+                loss = self._epoch(epochs, bar)
+                row = {"epoch": len(at.history) + 1, "loss": loss, "seconds": time.perf_counter() - start}
+                at.diverged = from_first(lambda: not math.isfinite(loss))  # noqa: B023
+                if recipe.patience and not at.diverged:
+                    row["validation_loss"] = self._validate()
+                at.history.append(row)
+                at.epoch, at.step, at.loss = at.epoch + 1, 0, 0.0
+                if watcher:
+                    row |= watcher(len(at.history))
+                figures = ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in row.items() if k != "epoch")
+                say(f"{title}: epoch {row['epoch']}, {figures}")
+        del self.runner
+
+    def _make_optimizer(self, moments: store.Tensors) -> None:
+        recipe = self.recipe
+        free = {name: p for name, p in self.net.named_parameters() if p.requires_grad}
+        weights = {name: p for name, p in free.items() if name.endswith("weight") and p.ndim > 1}
+        self.penalised = [p for p in weights.values() if p.ndim > 2 and recipe.l1]
+        groups: list[dict[str, Any]] = [
+            {"params": list(weights.values()), "weight_decay": recipe.l2},
+            {"params": [p for name, p in free.items() if name not in weights], "weight_decay": 0.0},
+        ]
+        # Fused: one pass over each tensor. Unfused, a dense layer's update costs as much as the convs.
+        if recipe.optimizer == "adam":
+            self.optimizer = torch.optim.AdamW(groups, recipe.lr, (recipe.momentum, 0.999), fused=True)
+        else:
+            self.optimizer = torch.optim.SGD(groups, recipe.lr, recipe.momentum, fused=True)
+        for name, p in free.items():
+            for key, saved in store.under(name, moments).items():
+                like = p if key != "step" else saved.to(p.device)  # fused kernels need the weight's strides
+                self.optimizer.state[p][key] = torch.empty_like(like).copy_(saved)
+
+    def _rate(self, step: int, total: int) -> float:
+        rate = self.recipe.lr * (self.recipe.finetune_lr if self.at.phase else 1)
+        if self.recipe.schedule == "constant":
+            return rate
+        warm = math.ceil(WARM_UP * total)
+        if step < warm:
+            return rate * (step + 1) / warm
+        return rate * (1 + math.cos(math.pi * (step + 1 - warm) / (total + 1 - warm))) / 2
+
+    def _epoch(self, epochs: int, bar: Any) -> float:
+        """Finish the current epoch; return its mean loss."""
+        at, size, steps = self.at, self.recipe.batch, self.sampler.steps
+        order = self.sampler.order(self._generator(1, len(at.history)))
+        total = torch.tensor(at.loss, device=self.model.device)  # stays there: reading it would stall a GPU
+        self.net.train()
+        while at.step < steps:
+            rng = self._generator(2, len(at.history), at.step, self.rank)
+            batch = order[at.step * size : (at.step + 1) * size]
+            total += self._step(batch, self._rate(at.epoch * steps + at.step, epochs * steps), rng)
+            at.step += 1
+            bar.update()
+            if self.stop_asked or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
+                at.loss = total.item()
+                self.save()
+                if self.stop_asked:
+                    raise KeyboardInterrupt
+        if self.processes > 1:
+            torch.distributed.all_reduce(total)
+        return total.item() / self.processes / len(order)
+
+    def _step(self, batch: np.ndarray, rate: float, rng: np.random.Generator) -> Tensor:
+        """One update from the windows `batch`, of which this process takes its share."""
+        model, optimizer, net = self.model, self.optimizer, self.runner
+        assert optimizer is not None
+        mine, weight = batch[self.rank :: self.processes], float(self.processes)  # DDP takes the mean
+        if not len(mine):
+            mine, weight = batch[:1], 0.0  # every process must take part in the reduction
+        parts = np.array_split(mine, math.ceil(len(mine) / self.recipe.micro_batch))
+        optimizer.zero_grad()
+        total = torch.zeros((), device=model.device)
+        for part in parts:
+            inputs, targets = self._batch(part, rng)
+            with (
+                net.no_sync()
+                if isinstance(net, DistributedDataParallel) and part is not parts[-1]
+                else nullcontext()
+            ):
+                loss = loss_sum(net(inputs), targets, model.output, self.recipe.smoothing) * weight
+                (loss / len(batch)).backward()
+            total += loss.detach()
+        for p in self.penalised:
+            p.grad.add_(p.detach().sign(), alpha=self.recipe.l1)  # type: ignore[union-attr]
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        return total
+
+    def _batch(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        model, preset = self.model, self.model.preset
+        windows = self.sampler.windows.pick(indices)
+        inputs = model.inputs([preset.example(segment, at, rng) for segment, at in windows])
+        targets = torch.from_numpy(preset.targets(windows, model.classes, model.output))
+        return preset.augment(inputs, targets.to(model.device, non_blocking=True), rng)
+
+    def _validate(self) -> float:
+        """The validation loss; the best weights so far are kept."""
+        model = self.model
+        scores = model.score_windows(self.validation)[0].astype(np.float64)
+        targets = model.preset.targets(self.validation, model.classes, model.output)
+        if model.output == "multilabel":
+            scores, targets = np.hstack([scores, 1 - scores]), np.hstack([targets, 1 - targets])
+        loss = from_first(lambda: float(-(targets * np.log(scores.clip(1e-7))).sum(1).mean()))
+        self.at.stale += 1
+        if loss < self.at.best:
+            self.at.best, self.at.stale = loss, 0
+            self.best = {name: t.to("cpu", copy=True) for name, t in self.net.state_dict().items()}
+        return loss
+
+    @contextmanager
+    def _deferred_signals(self) -> Iterator[None]:
+        """Let Ctrl-C or a scheduler's SIGTERM wait for the step's end, where a checkpoint is consistent."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def ask(*_: object) -> None:
+            if self.stop_asked:
+                raise KeyboardInterrupt
+            self.stop_asked = True
+
+        before = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def save(self) -> None:
+        if self.rank == 0:
+            tensors = store.prefixed("net", self.net.state_dict()) | store.prefixed("best", self.best)
+            for name, p in self.net.named_parameters() if self.optimizer else ():
+                state = self.optimizer.state.get(p, {})  # type: ignore[union-attr]
+                tensors |= store.prefixed(
+                    f"moments.{name}", {k: t for k, t in state.items() if t is not None}
+                )
+            store.save(self.checkpoint, "checkpoint", {"position": asdict(self.at)}, tensors)
+        self.saved = time.monotonic()
+
+    def _resume(self) -> store.Tensors:
+        """Take up the checkpoint, if there is one; return the optimiser's part of it."""
+        found = from_first(
+            lambda: store.load(self.checkpoint, "checkpoint") if self.checkpoint.exists() else None
+        )
+        if found is None:
+            return {}
+        record, tensors = found
+        self.at, self.best = Position(**record["position"]), store.under("best", tensors)
+        self.net.load_state_dict(store.under("net", tensors))
+        say(f"resuming after {len(self.at.history)} epochs and {self.at.step} batches")
+        return store.under("moments", tensors)
+
+
+@contextmanager
+def _repeatable_cudnn() -> Iterator[None]:
+    before = torch.backends.cudnn.deterministic
+    torch.backends.cudnn.deterministic = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = before

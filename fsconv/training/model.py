@@ -1,0 +1,165 @@
+"""A trained model, its scores and its file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fsconv.data.dataset import Output
+from fsconv.data.errors import InputError
+from fsconv.shape import Shape
+from fsconv.training import store
+from fsconv.training.options import checked, flag, options
+from fsconv.training.preset import Preset, Window
+from fsconv.training.presets import preset_class
+from fsconv.training.processes import choose_device
+
+MAX_WAITING = 4096  # tags held back for a batch to fill
+CPU_BATCH_BYTES = 2**20  # of input; past this, activations fall out of the caches and batches get slower
+
+
+def probabilities(logits: Tensor, output: Output) -> Tensor:
+    """(N, outputs) -> (N, classes)."""
+    if output == "softmax":
+        return logits.softmax(1)
+    return (torch.cat([-logits, logits], 1) if output == "logit" else logits).sigmoid()
+
+
+def combine(scores: np.ndarray, how: str, output: Output) -> np.ndarray:
+    """An ensemble's scores (N, classes) from its members' (members, N, classes).
+
+    In a vote the average counts as one more, divided, ballot: it breaks ties and overturns no majority.
+    """
+    average = scores.mean(0)
+    if how == "average" or len(scores) == 1:
+        return average
+    ballots = (
+        scores >= 0.5 if output == "multilabel" else scores.argmax(2)[..., None] == range(scores.shape[2])
+    )
+    return (ballots.sum(0, dtype=np.float32) + average) / (len(scores) + 1)
+
+
+@dataclass
+class Model:
+    """Everything that turns a user's file into scores: preprocessing, shapes, classes and networks."""
+
+    preset: Preset
+    classes: list[str]
+    output: Output
+    shapes: list[Shape]
+    nets: list[nn.Module]  # more than one in an ensemble
+    device: torch.device
+    combine: str = "average"
+    training: dict[str, Any] = field(default_factory=dict)  # how it was trained, and how well it did
+
+    def build(self, member: int) -> nn.Module:
+        outputs = 1 if self.output == "logit" else len(self.classes)
+        return self.preset.build(self.shapes, outputs, member).to(self.device)
+
+    def label(self, scores: np.ndarray) -> str:
+        """The best class for scores (classes,); with a score a class, all that reach 0.5, joined by `;`."""
+        if self.output == "multilabel":
+            return ";".join(self.classes[i] for i in np.flatnonzero(scores >= 0.5))
+        return self.classes[scores.argmax()]
+
+    def inputs(self, examples: Sequence[np.ndarray]) -> Tensor:
+        return torch.from_numpy(self.preset.collate(examples)).to(self.device, non_blocking=True)
+
+    def member_scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
+        """Probabilities (members, N, classes) of one batch."""
+        inputs = self.inputs(examples)
+        with torch.no_grad():
+            logits = [self.preset.logits(net.eval() if net.training else net, inputs) for net in self.nets]
+            return torch.stack([probabilities(each.float(), self.output) for each in logits]).cpu().numpy()
+
+    def scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
+        """Probabilities (N, classes) of one batch."""
+        return combine(self.member_scores(examples), self.combine, self.output)
+
+    def score_windows(self, windows: Sequence[Window]) -> np.ndarray:
+        """Probabilities (members, N, classes) of any number of windows."""
+        examples = ((None, self.preset.example(segment, at, None)) for segment, at in windows)
+        return np.concatenate([self.member_scores(batch) for _, batch in self._batches(examples)], 1)
+
+    def stream(self, items: Iterable[tuple[Any, np.ndarray | None]]) -> Iterator[tuple[Any, Any]]:
+        """(tag, example) -> (tag, probabilities (classes,)), in order and in constant memory."""
+        for tags, batch in self._batches(items):
+            scores = iter(self.scores(batch) if batch else ())
+            for tag, has_example in tags:
+                yield tag, next(scores) if has_example else None
+
+    def _batches(
+        self, items: Iterable[tuple[Any, np.ndarray | None]]
+    ) -> Iterator[tuple[list[tuple[Any, bool]], list[np.ndarray]]]:
+        tags: list[tuple[Any, bool]] = []
+        batch: list[np.ndarray] = []
+        size = 0
+        for tag, example in items:
+            if example is not None and batch and example.shape != batch[0].shape:
+                yield tags, batch
+                tags, batch = [], []
+            tags.append((tag, example is not None))
+            if example is not None:
+                batch.append(example)
+                size = size or self._batch_size(example)
+            if (batch and len(batch) >= size) or len(tags) >= MAX_WAITING:
+                yield tags, batch
+                tags, batch = [], []
+        if tags:
+            yield tags, batch
+
+    def _batch_size(self, example: np.ndarray) -> int:
+        room = CPU_BATCH_BYTES * (1 if self.device.type == "cpu" else 8)
+        return int(np.clip(room // self.preset.collate([example]).nbytes, 32, 1024))
+
+    def save(self, path: str | Path) -> None:
+        """Write the one file that `load_model` reads, atomically."""
+        state = {name: value for name, value in self.preset.state.items() if not name.startswith("_")}
+        arrays = {name: state.pop(name) for name in list(state) if isinstance(state[name], np.ndarray)}
+        tensors = store.prefixed("state", arrays)
+        for member, net in enumerate(self.nets):
+            tensors |= store.prefixed(f"net.{member}", net.state_dict())
+        record = {
+            "preset": self.preset.name,
+            "settings": {name: getattr(self.preset, name) for name in options(self.preset)},
+            "state": state,
+            "classes": self.classes,
+            "output": self.output,
+            "shapes": [shape.to_dict() for shape in self.shapes],
+            "members": len(self.nets),
+            "training": self.training,
+        }
+        store.save(path, "model", record, tensors)
+
+
+def load_model(path: str | Path, device: str | None = None, **settings: Any) -> Model:
+    """Open a model file. `settings` are those of its preset that apply to prediction."""
+    record, tensors = store.load(path, "model")
+    target = choose_device(device)
+    try:
+        kind = preset_class(record["preset"])
+        free = [name for name, f in options(kind).items() if f.metadata["stage"] == "predict"]
+        if fixed := [name for name in settings if name not in free]:
+            raise InputError(f"{flag(fixed[0])} is no option for predicting with a {kind.name} model")
+        preset = kind(**checked(kind, {**record["settings"], **settings}))
+        preset.state = record["state"] | {k: t.numpy() for k, t in store.under("state", tensors).items()}
+        preset.check()
+        shapes = [Shape.from_dict(shape) for shape in record["shapes"]]
+        model = Model(preset, record["classes"], record["output"], shapes, [], target)
+        model.training = record["training"]
+        for member in range(record["members"]):
+            with torch.random.fork_rng(devices=[]):
+                net = model.build(member)
+            net.load_state_dict(store.under(f"net.{member}", tensors))
+            model.nets.append(net.eval())
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"the model file is damaged: {error}", path) from error
+    return model

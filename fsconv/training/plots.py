@@ -1,0 +1,72 @@
+"""An evaluation's pictures."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fsconv.data.files import atomic
+
+MAX_PANELS = 9
+MAX_NAMED_CLASSES = 40
+
+
+@contextmanager
+def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
+    # Class names are the user's text: a $ in one is no formula, and a missing glyph is no cause for alarm.
+    with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure((width, height), layout="constrained")
+        yield figure
+        with atomic(path) as scratch:
+            figure.savefig(scratch, dpi=110)
+
+
+def draw_epochs(path: Path, rows: Sequence[Mapping[str, Any]], unit: str) -> None:
+    titles = {"loss": "training loss", "window_accuracy": "held-out windows right"}
+    titles["accuracy"] = f"held-out {unit}s right"
+    with _figure(path, 11, 3.8) as figure:
+        panels = figure.subplots(1, len(titles))
+        for ax, (column, title) in zip(panels, titles.items(), strict=True):
+            for name in dict.fromkeys(row["filter"] for row in rows):
+                known = [row for row in rows if row["filter"] == name and math.isfinite(row[column])]
+                ax.plot([row["epoch"] for row in known], [row[column] for row in known], ".-", label=name)
+            ax.set(xlabel="epoch", title=title)
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+            ax.grid(alpha=0.3)
+            if column != "loss":
+                ax.yaxis.set_major_formatter(PercentFormatter(1))
+        if rows:
+            panels[0].legend(fontsize="small")
+
+
+def draw_confusion(path: Path, matrices: Mapping[str, np.ndarray], classes: Sequence[str]) -> None:
+    """Counts (true, called), shaded by their share of the true class."""
+    shown = list(matrices.items())[:MAX_PANELS]
+    named = len(classes) <= MAX_NAMED_CLASSES
+    side, columns = 3.5 + 0.22 * min(len(classes), MAX_NAMED_CLASSES), min(3, len(shown))
+    rows = math.ceil(len(shown) / columns)
+    with _figure(path, side * columns, side * rows) as figure:
+        for number, (name, counts) in enumerate(shown, 1):
+            ax = figure.add_subplot(rows, columns, number)
+            shares = counts / np.maximum(counts.sum(1, keepdims=True), 1e-9)
+            ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+            ax.set(title=name, xlabel="called", ylabel="true")
+            if named:
+                labels = [label[:30] for label in classes]
+                ax.set_xticks(range(len(classes)), labels, rotation=90, fontsize="small")
+                ax.set_yticks(range(len(classes)), labels, fontsize="small")
+                for i, j in np.argwhere(counts):
+                    colour = "white" if shares[i, j] > 0.5 else "black"
+                    ax.text(
+                        j, i, f"{round(counts[i, j], 1):g}", ha="center", va="center", color=colour, size=8
+                    )

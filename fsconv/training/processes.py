@@ -1,0 +1,52 @@
+"""The device, and the group of processes that torchrun starts."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fsconv.data.errors import InputError
+
+T = TypeVar("T")
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else this process's GPU, or else the CPU."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def join(device: torch.device) -> None:
+    """Under torchrun, join the other processes."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+
+
+def world() -> tuple[int, int]:
+    """(this process's rank, the number of processes)."""
+    return (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    )
+
+
+def from_first(compute: Callable[[], T]) -> T:
+    """The first process's answer, everywhere: only that one need see the output folder."""
+    rank, size = world()
+    box: list[Any] = [compute() if rank == 0 else None]
+    if size > 1:
+        dist.broadcast_object_list(box)
+    return box[0]

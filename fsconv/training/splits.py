@@ -1,0 +1,97 @@
+"""Splits that keep every group whole and the classes in proportion."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from fsconv.data.dataset import Segment
+from fsconv.data.errors import InputError
+from fsconv.data.table import column_key
+
+
+def regroup(segments: Sequence[Segment], by: str | None) -> int:
+    """Set each segment's group from a column, its folder or its file; None keeps the preset's choice.
+
+    Groups that share an identical segment are then joined, since a copy on the other side of a split would
+    count as a right answer. Returns the number of groups that this removed.
+    """
+    names = [segment.group if by is None else _group(segment, by) for segment in segments]
+    own, copies = _numbered(names), _numbered([segment.digest for segment in segments])
+    groups = own.max() + 1
+    links = coo_array((np.ones(len(own)), (own, groups + copies)), shape=(groups + len(own),) * 2)
+    first: dict[int, str] = {}
+    for segment, name, joined in zip(segments, names, connected_components(links)[1][own], strict=True):
+        segment.group = first.setdefault(joined, name)
+    return int(groups) - len(first)
+
+
+def _group(segment: Segment, by: str) -> str:
+    for key in (by, column_key(by)):
+        if key in segment.columns:
+            if not segment.columns[key]:
+                raise InputError(f"--group {by}: {segment.name} has an empty cell in that column")
+            return segment.columns[key]
+    if by in ("folder", "file") and segment.path is not None:
+        path = segment.path.absolute()
+        return str(path.parent if by == "folder" else path)
+    if not segment.labels and not segment.columns:  # background, which no table describes
+        return segment.group
+    choices = ", ".join([*segment.columns, "folder", "file"])
+    raise InputError(f"--group {by}: {segment.name} has no such column; choose from {choices}")
+
+
+def _numbered(values: Sequence[object]) -> np.ndarray:
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
+
+
+def group_numbers(segments: Sequence[Segment]) -> np.ndarray:
+    """Each segment's group as 0, 1, ... in order of appearance."""
+    return _numbered([segment.group for segment in segments])
+
+
+def assign(segments: Sequence[Segment], shares: Sequence[float], seed: int) -> np.ndarray:
+    """The part (N,) of each segment, for parts of the given relative sizes.
+
+    Groups go, largest first, to the part that most lacks their classes. (scikit-learn's StratifiedGroupKFold
+    does the like for equal parts and one label a segment only.)
+    """
+    groups = group_numbers(segments)
+    classes: dict[str, int] = defaultdict(lambda: len(classes))
+    pairs = [(g, classes[label]) for g, s in zip(groups, segments, strict=True) for label in s.labels or [""]]
+    counts = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs)))).tocsr()
+    counts.data /= counts.sum(0)[counts.indices]  # a rare class weighs as much as a common one
+    order = np.random.default_rng(seed).permutation(counts.shape[0])
+    order = order[np.argsort(-counts.sum(1)[order], kind="stable")]
+
+    size = np.asarray(shares, float)
+    held, members = np.zeros((len(classes), len(size))), np.zeros(len(size))
+    parts = np.empty(len(order), int)
+    for group in order:
+        row = slice(counts.indptr[group], counts.indptr[group + 1])
+        which, mass = counts.indices[row], counts.data[row]
+        # The growth of sum(held^2 / size); the count of groups settles ties, so that no fold stays empty.
+        part = ((mass @ held[which] / (mass @ mass) + 0.5 + 1e-9 * members) / size).argmin()
+        held[which, part] += mass
+        members[part] += 1
+        parts[group] = part
+    return parts[groups]
+
+
+def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list[Segment], list[Segment]]:
+    """(kept, held out). The second is empty if there are too few groups to spare any."""
+    if share == 0:
+        return list(segments), []
+    return divide(segments, assign(segments, (1 - share, share), seed), 1)
+
+
+def divide(segments: Sequence[Segment], parts: np.ndarray, part: int) -> tuple[list[Segment], list[Segment]]:
+    """(the segments outside `part`, those in it)."""
+    return [segments[i] for i in np.flatnonzero(parts != part)], [
+        segments[i] for i in np.flatnonzero(parts == part)
+    ]
