@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,3 +99,18 @@ def test_bad_arguments_are_named():
         fft_conv_relu_pool(input, weight, bias, 5)
     with pytest.raises(TypeError, match="uint8"):
         fft_conv_relu_pool(input.byte(), weight, bias, 2)
+
+
+def test_threads_give_the_same_result_and_leave_the_thread_count_alone(monkeypatch):
+    monkeypatch.setattr(fft, "_CPU_TILE", 200)
+    tensors, before = problem(2, 2, 9, (3, 3), (8, 8)), torch.get_num_threads()
+    expected = with_gradients(direct, tensors, 2)
+    torch.set_num_threads(2)
+    try:
+        torch.testing.assert_close(with_gradients(fft_conv_relu_pool, tensors, 2), expected)
+        with torch.inference_mode():
+            torch.testing.assert_close(fft_conv_relu_pool(*tensors, 2), expected[0])
+        with ThreadPoolExecutor(1) as new_thread:
+            assert torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == 2
+    finally:
+        torch.set_num_threads(before)

@@ -6,6 +6,8 @@ maxima outlive it, and the backward pass rebuilds each tile's gradient from thos
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 # Pixels in a tile: a CPU wants it in cache, an accelerator wants few launches.
-_CPU_TILE = 1 << 19
+_CPU_TILE = 1 << 18
 _ACCELERATOR_TILE = 1 << 25
 
 
@@ -31,7 +33,8 @@ def _plan(input: Tensor, weight: Tensor, pool: int) -> _Plan:
     (images, _, height, width), (kernels, _, kernel_height, kernel_width) = input.shape, weight.shape
     # A valid convolution never reads the wrapped part of a circular one, so the input needs no margin.
     size = next_fast_len(height, real=True), next_fast_len(width, real=True)
-    maps = max(1, (_CPU_TILE if input.device.type == "cpu" else _ACCELERATOR_TILE) // (size[0] * size[1]))
+    pixels = _CPU_TILE if input.device.type == "cpu" else _ACCELERATOR_TILE
+    maps = max(1, pixels // (size[0] * size[1]))
     # A square tile reads the fewest spectra per map.
     image_step = max(1, min(images, int(maps**0.5)))
     kernel_step = min(kernels, maps // image_step)
@@ -45,9 +48,36 @@ def _plan(input: Tensor, weight: Tensor, pool: int) -> _Plan:
     )
 
 
-def _spectra(maps: Tensor, size: tuple[int, int]) -> Tensor:
-    """`rfft2(maps, s=size)` without transforming the rows that are all padding."""
-    return torch.fft.fft(torch.fft.rfft(maps, n=size[1]), n=size[0], dim=-2).contiguous()
+def _for_each(work: Callable[[slice], None], parts: list[slice], device: torch.device) -> None:
+    """Run `work`, which writes disjoint results, on each part.
+
+    CPU threads take whole parts. Sharing each small op between them would move the tile from cache to
+    cache, and make every op wait for the slowest thread: on a busy machine, for a whole time slice.
+    """
+    threads = torch.get_num_threads()
+    if device.type != "cpu" or threads == 1 or len(parts) < 2 * threads:
+        for part in parts:
+            work(part)
+        return
+    inference = torch.is_inference_mode_enabled()
+
+    def alone(part: slice) -> None:
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)
+        with torch.inference_mode(inference), torch.no_grad():  # a new thread inherits neither mode
+            work(part)
+
+    try:
+        with ThreadPoolExecutor(threads) as workers:
+            list(workers.map(alone, parts))
+    finally:
+        torch.set_num_threads(threads)  # the workers' setting also became the default for new threads
+
+
+def _conjugate_spectra(kernels: Tensor, size: tuple[int, int]) -> Tensor:
+    """`rfft2(kernels, s=size).conj()` without transforming the rows that are all padding."""
+    rows = torch.fft.ihfft(kernels, n=size[1], norm="forward")
+    return torch.fft.ifft(rows, n=size[0], dim=-2, norm="forward").contiguous()
 
 
 def _mix(images: Tensor, kernels: Tensor) -> Tensor:
@@ -66,9 +96,10 @@ def _forward(
     output = input.new_empty(len(input), len(weight), plan.rows // pool, plan.columns // pool)
     positions = torch.empty_like(output, dtype=torch.int32) if locate else None
     spectra = [torch.fft.rfft2(input[images], s=plan.size) for images in plan.images]
-    for kernels in plan.kernels:
+
+    def respond(kernels: slice) -> None:
         # The conjugate makes it a cross-correlation, like torch's. Scaling here saves a pass over each tile.
-        filters = _spectra(weight[kernels] / (plan.size[0] * plan.size[1]), plan.size).conj_physical_()
+        filters = _conjugate_spectra(weight[kernels] / (plan.size[0] * plan.size[1]), plan.size)
         for images, spectrum in zip(plan.images, spectra, strict=True):
             response = torch.fft.irfft2(_mix(spectrum, filters), s=plan.size, norm="forward")
             response = response[..., : plan.rows, : plan.columns] + bias[kernels, : plan.rows, : plan.columns]
@@ -78,37 +109,47 @@ def _forward(
             else:
                 pooled = F.max_pool2d(response, pool, return_indices=True)
                 output[images, kernels], positions[images, kernels] = pooled
+
+    _for_each(respond, plan.kernels, input.device)
     return output.relu_(), positions
 
 
+def _places(plan: _Plan, positions: Tensor, width: int) -> Tensor:
+    """Positions (..., h, w) in the covered response as flat indices (..., h * w) into maps `width` wide."""
+    flat = positions.flatten(-2).long()
+    return flat + flat // plan.columns * (width - plan.columns)
+
+
 def _bias_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, size: torch.Size) -> Tensor:
-    covered = gradient.new_zeros(size[0], plan.rows * plan.columns)
+    result = gradient.new_zeros(size)
     # One image's positions are distinct, so the sum has one order on every device.
-    for values, where in zip(gradient.flatten(2), positions.flatten(2), strict=True):
-        covered.scatter_add_(1, where.long(), values)
-    padding = (0, size[2] - plan.columns, 0, size[1] - plan.rows)
-    return F.pad(covered.view(-1, plan.rows, plan.columns), padding)
+    for values, where in zip(gradient, positions, strict=True):
+        result.flatten(1).scatter_add_(1, _places(plan, where, size[2]), values.flatten(1))
+    return result
 
 
 def _response_spectra(plan: _Plan, gradient: Tensor, positions: Tensor) -> Tensor:
     """Undo the pool for one tile: the spectra of the gradient of its response."""
-    flat = positions.flatten(2).long()
-    flat += flat // plan.columns * (plan.size[1] - plan.columns)
-    maps = gradient.new_zeros(*gradient.shape[:2], plan.size[0] * plan.size[1])
-    return torch.fft.rfft2(maps.scatter_(2, flat, gradient.flatten(2)).unflatten(2, plan.size))
+    maps = gradient.new_zeros(*gradient.shape[:2], *plan.size)
+    maps.flatten(2).scatter_(2, _places(plan, positions, plan.size[1]), gradient.flatten(2))
+    return torch.fft.rfft2(maps)
 
 
 def _weight_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, input: Tensor, like: Tensor) -> Tensor:
     result = torch.zeros_like(like)
     spectra = [torch.fft.rfft2(input[images], s=plan.size).conj_physical_() for images in plan.images]
-    for kernels in plan.kernels if spectra else ():
+
+    def correlate(kernels: slice) -> None:
         # Each image of a tile has its own accumulator, which leaves one reduction for the very end.
         sums = spectra[0].new_zeros(len(spectra[0]), len(like[kernels]), *spectra[0].shape[1:])
         for images, spectrum in zip(plan.images, spectra, strict=True):
             response = _response_spectra(plan, gradient[images, kernels], positions[images, kernels])
             sums[: len(spectrum)].addcmul_(response[:, :, None], spectrum[:, None])
-        lags = torch.fft.irfft2(sums.sum(0).conj(), s=plan.size)
-        result[kernels] = lags[..., : like.shape[2], : like.shape[3]]
+        # `irfft2(total.conj())`, for only the rows that the kernels have.
+        rows = torch.fft.fft(sums.sum(0), dim=-2)[..., : like.shape[2], :] / plan.size[0]
+        result[kernels] = torch.fft.hfft(rows, n=plan.size[1], norm="forward")[..., : like.shape[3]]
+
+    _for_each(correlate, plan.kernels if spectra else [], input.device)
     return result
 
 
@@ -117,7 +158,7 @@ def _input_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, weight: Te
         return torch.zeros_like(like)
     sums = torch.fft.rfft2(torch.zeros_like(like), s=plan.size)
     for kernels in plan.kernels:
-        filters = _spectra(weight[kernels], plan.size).transpose(0, 1)
+        filters = _conjugate_spectra(weight[kernels], plan.size).conj_physical_().transpose(0, 1)
         for images in plan.images:
             response = _response_spectra(plan, gradient[images, kernels], positions[images, kernels])
             sums[images] += _mix(response, filters)
