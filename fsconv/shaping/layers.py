@@ -53,8 +53,8 @@ def design_shapes(
     for axis, (r, s) in enumerate(zip(corr.radius, shrink, strict=True)):
         if 0 < r < s and (sizes is None or sizes[axis] >= 2 * s):
             raise ValueError(
-                f"the pools divide lags by {shrink}, so radius {corr.radius} leaves the last layers no taps to "
-                "choose from; compute the correlation with a radius several times that"
+                f"the pools divide lags by {shrink}, so radius {corr.radius} leaves the last layers no "
+                "taps to choose from; compute the correlation with a radius several times that"
             )
 
     def layers(budget: int) -> Iterable[LayerDesign]:

@@ -3,7 +3,8 @@
     minimise  tr(F' G F) / 2 - tr(B' F) + penalty * sum_g |F_g|
 
 F and B are (rows, targets), a group g is a run of rows, and |.| is the Frobenius norm. With one target and
-one row to a group this is the plain lasso. Only the Gram matrix's rows for groups that move are ever computed.
+one row to a group this is the plain lasso. The rows of the Gram matrix G are computed only for groups
+that move.
 """
 
 from collections.abc import Callable
@@ -31,7 +32,7 @@ class Solution:
 
 
 class GroupLasso:
-    """`target` is B, `sizes` the rows in each group, and `gram_rows(g)` G's rows for a group: (size, rows)."""
+    """`target` is B, `sizes` the rows in each group, and `gram_rows(g)` the rows of G for a group."""
 
     def __init__(self, target: np.ndarray, sizes: np.ndarray, gram_rows: Callable[[int], np.ndarray]) -> None:
         self._target = target
