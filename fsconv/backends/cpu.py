@@ -12,6 +12,7 @@ _C = import_module("fsconv._C")  # after torch, so that it shares torch's OpenMP
 instruction_set = _C.instruction_set
 instruction_sets = _C.instruction_sets
 set_instruction_set = _C.set_instruction_set
+burn = _C.burn  # runs so many rounds of bare multiply-adds on all threads, and returns their FLOPs
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,61 @@
+"""Single layers on the CPU, against the masked layer and the best stock way to run it."""
+
+import pytest
+import torch
+from random_layers import draw
+from workloads import LAYOUTS, WORKLOADS, contenders, laid_out
+
+NETWORK_LAYERS = [
+    pytest.param(family, layer, id=layer.name)
+    for family in ("birdsong", "wingbeat", "gene")
+    for layer in WORKLOADS[family]
+]
+
+
+def one_pass(module, x, step, bfloat16=False):
+    """A function that runs "forward", the "input" or "weight" (and bias) gradient, or "all" of the three."""
+    module.requires_grad_(step in ("weight", "all"))
+    x = x.detach().requires_grad_(step in ("input", "all"))
+    leaves = [leaf for leaf in (x, *module.parameters()) if leaf.requires_grad]
+    forward = torch.autocast("cpu")(lambda: module(x)) if bfloat16 else lambda: module(x)
+    out = forward()
+    grad = torch.randn_like(out)
+    if step == "forward":
+        return forward, out.detach()
+    if step == "all":
+        return lambda: torch.autograd.grad(forward(), leaves, grad), out.detach()
+    return lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), out.detach()
+
+
+def race_layer(race, table, workload, batch, layout, step="all", bfloat16=False):
+    layer, peers = contenders(workload, layout)
+    x = laid_out(torch.randn(batch, workload.in_channels, *workload.size), layout)
+    ours, out = one_pass(layer, x, step, bfloat16)
+    for name, peer in peers.items():
+        peers[name], expected = one_pass(peer, x, step, bfloat16)
+        assert (out - expected).abs().max() < (0.1 if bfloat16 else 1e-4), name
+    flops = tuple(count * (3 if step == "all" else 1) for count in workload.flops(batch))
+    race(ours, peers, table, name=workload.name, step=step, flops=flops)
+
+
+@pytest.mark.parametrize("step", ["forward", "input", "weight", "all"])
+@pytest.mark.parametrize(("family", "workload"), NETWORK_LAYERS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_network_layer(race, family, workload, layout, step):
+    race_layer(race, f"{family} layers, batch 20, float32, {layout}", workload, 20, layout, step)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS["other"], ids=lambda workload: workload.name)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("batch", [1, 20], ids="batch{:02}".format)
+@pytest.mark.parametrize("dtype", ["float32", "bf16 autocast"])
+def test_other_layer(race, workload, layout, batch, dtype):
+    table = f"other layers, batch {batch}, {dtype}, {layout}"
+    race_layer(race, table, workload, batch, layout, bfloat16=dtype != "float32")
+
+
+@pytest.mark.parametrize("number", range(50))
+def test_random_layer(race, request, number):
+    seed = request.config.getoption("seed")
+    workload, batch, layout, bfloat16 = draw(seed, number)
+    race_layer(race, f"random layers, seed {seed}", workload, batch, layout, bfloat16=bfloat16)
