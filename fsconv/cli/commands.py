@@ -44,12 +44,12 @@ def _describe(model: Any) -> str:
             ("filter", model.training.get("filter")),
             ("taps", " ".join(str(len(shape)) for shape in model.shapes) or "a full box"),
             ("networks", f"{len(model.nets)}, with {weights:,} weights in all"),
-            ("held out", _held_out(model)),
+            ("held out", held_out(model)),
         ]
     )
 
 
-def _held_out(model: Any) -> str:
+def held_out(model: Any) -> str:
     held = model.training.get("held_out")
     if not held:
         return "nothing"
@@ -67,7 +67,7 @@ def shapes(out: str | Path, **arguments: Any) -> None:
 
 
 def train(out: str | Path, **arguments: Any) -> None:
-    _show(f"held out: {_held_out(training.train(out=out, **arguments))}\nwrote {out}")
+    _show(f"held out: {held_out(training.train(out=out, **arguments))}\nwrote {out}")
 
 
 def evaluate(out: str, **arguments: Any) -> None:
@@ -80,3 +80,9 @@ def predict(out: str, **arguments: Any) -> None:
         _show(f"skipped {path}: {cause}")
     files = f"{done.files - len(done.skipped)} files" + f" ({len(done.skipped)} skipped)" * bool(done.skipped)
     _show(f"wrote {done.rows} rows for {files} to {out}; {done.windows / done.seconds:.0f} windows a second")
+
+
+def demo(out: str | None = None) -> None:
+    from fsconv.cli.demo import run
+
+    run(out)

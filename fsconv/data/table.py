@@ -153,9 +153,12 @@ class TableWriter:
     def __init__(self, file: TextIO, name: Path):
         separator = "\t" if suffix(name) in (".tsv", ".txt") else ","
         self._writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+        # Before Python 3.13, csv leaves a lone carriage return unquoted, and it would start a new row.
+        self._quoting = csv.writer(file, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL)
 
     def write(self, row: Iterable[object]) -> None:
-        self._writer.writerow([_cell(value) for value in row])
+        cells = [_cell(value) for value in row]
+        (self._quoting if "\r" in "".join(cells) else self._writer).writerow(cells)
 
 
 def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:

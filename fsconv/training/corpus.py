@@ -26,7 +26,7 @@ from fsconv.training.model import Model
 from fsconv.training.options import Run
 from fsconv.training.plan import Plan
 from fsconv.training.preset import Preset
-from fsconv.training.processes import world
+from fsconv.training.processes import choose_device, world
 from fsconv.training.splits import regroup
 
 MAX_CLASSES = 5000
@@ -70,6 +70,7 @@ class Corpus:
             cache = Path(run.cache)
             cache.mkdir(parents=True, exist_ok=True)
         self.plan, self.preset, data = plan, plan.preset(), Dataset(cache)
+        self.device = self.preset.state["_device"] = choose_device(run.device)
         self.preset.read(paths, data)
         self.data, self.segments, unit = data, data.segments, self.preset.unit
         if not data.segments:
@@ -130,12 +131,12 @@ class TrainingSet:
         except ValueError as error:
             raise InputError(f"no shapes can be designed from this data: {error}") from error
 
-    def untrained(self, plan: Plan, device: torch.device) -> Model:
+    def untrained(self, plan: Plan) -> Model:
         preset, data = self.fitted(plan), self.corpus.data
         shapes = [Shape.box(plan.box)] * preset.layers if plan.box else []
         if plan.filter == "shaped":
             shapes = list(self.design(plan).shapes)
-        return Model(preset, data.classes, data.output, shapes, [], device)
+        return Model(preset, data.classes, data.output, shapes, [], self.corpus.device)
 
     def key(self, plan: Plan, *more: Any) -> str:
         """A name for all that decides what `plan` learns here, so that stale work is never taken up."""

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
@@ -45,8 +44,7 @@ def evaluate(
     if max(run.only_folds, default=1) > run.folds:
         raise InputError(f"--only-folds goes past the {run.folds} folds")
     cache = writable(out, folder=True)
-    device = choose_device(run.device)
-    join(device)
+    join(choose_device(run.device))
     with quietly(run.quiet):
         corpora: dict[str, Corpus] = {}
         for plan in (plan for candidates in plans.values() for plan in candidates):
@@ -56,7 +54,7 @@ def evaluate(
         arms = [Arm(name, corpora[_reading(each[0])].preset_for(each[0]), []) for name, each in plans.items()]
         for seed in range(run.seed, run.seed + run.seeds):
             for number in sorted(set(run.only_folds)) or range(1, run.folds + 1):
-                fold = Fold(corpora, parts, number, seed, run, device, out / "folds")
+                fold = Fold(corpora, parts, number, seed, run, out / "folds")
                 for arm in arms:
                     arm.outcomes.append(fold.outcome(plans[arm.name]))
         report = Report(next(iter(corpora.values())).data, arms)
@@ -94,11 +92,10 @@ class Fold:
         number: int,
         seed: int,
         run: Evaluation,
-        device: torch.device,
         folder: Path,
     ):
         self.corpora, self.parts, self.number, self.seed = corpora, parts, number, seed
-        self.run, self.device, self.folder = run, device, folder
+        self.run, self.folder = run, folder
         self._splits: dict[tuple[str, bool], tuple[TrainingSet, list[Segment]]] = {}
 
     def outcome(self, candidates: Sequence[Plan]) -> Outcome:
@@ -161,7 +158,7 @@ class Fold:
         checkpoint: Path,
         title: str,
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        model = source.untrained(plan, self.device)
+        model = source.untrained(plan)
         windows = Windows(model.preset, test, training=False)
         arrays = {"truth": source.corpus.targets(model.preset, windows), "owner": windows.owner}
         latest: dict[int, np.ndarray] = {}

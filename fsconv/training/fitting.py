@@ -31,15 +31,14 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
         raise InputError(f"--filters {plan.filter} is a baseline for evaluate, and makes no model")
     folder = writable(out, folder=False)
     _protect(out)
-    device = choose_device(run.device)
-    join(device)
+    join(choose_device(run.device))
     with quietly(run.quiet):
         corpus = Corpus(data, plan, run, folder)
         segments, held = hold_out(corpus.segments, run.holdout, run.seed)
         if run.holdout and not held:
             say("note: there are too few groups to hold any out, so no accuracy is measured")
         source = TrainingSet(corpus, segments, run.seed)
-        model = source.untrained(plan, device)
+        model = source.untrained(plan)
         checkpoint = out.with_name(f".{out.name}.{source.key(plan)}")
         train_members(model, source, plan, checkpoint, "training")
         if model.training["diverged"]:

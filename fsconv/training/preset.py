@@ -49,7 +49,8 @@ class Preset:
     unit: ClassVar[str] = "segment"  # what reports call a segment
     skips_bad_files: ClassVar[bool] = True  # else an InputError from `scan` stops predict
 
-    # What `fit` learnt: JSON-ready values or numpy arrays. Keys that start with "_" are not saved.
+    # What `fit` learnt: JSON-ready values or numpy arrays. Keys that start with "_" are not saved;
+    # from `read` on, "_device" is the run's device.
     state: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def check(self) -> None:

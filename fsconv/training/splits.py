@@ -67,7 +67,7 @@ def assign(segments: Sequence[Segment], shares: Sequence[float], seed: int) -> n
     counts = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs)))).tocsr()
     counts.data /= counts.sum(0)[counts.indices]  # a rare class weighs as much as a common one
     order = np.random.default_rng(seed).permutation(counts.shape[0])
-    order = order[np.argsort(-counts.sum(1)[order], kind="stable")]
+    order = order[np.lexsort((counts.indices[counts.indptr[order]], -counts.sum(1)[order]))]
 
     size = np.asarray(shares, float)
     held, members = np.zeros((len(classes), len(size))), np.zeros(len(size))
@@ -87,7 +87,13 @@ def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list
     """(kept, held out). The second is empty if there are too few groups to spare any."""
     if share == 0:
         return list(segments), []
-    return divide(segments, assign(segments, (1 - share, share), seed), 1)
+    parts, groups = assign(segments, (1 - share, share), seed), group_numbers(segments)
+    learnable = {label for i in np.flatnonzero(parts == 0) for label in segments[i].labels or [""]}
+    for i in np.flatnonzero(parts):
+        if parts[i] and not learnable.issuperset(segments[i].labels or [""]):  # no class may leave training
+            parts[groups == groups[i]] = 0
+            learnable.update(segments[i].labels or [""])
+    return divide(segments, parts, 1)
 
 
 def divide(segments: Sequence[Segment], parts: np.ndarray, part: int) -> tuple[list[Segment], list[Segment]]:
