@@ -101,11 +101,12 @@ def labelled_images(paths: Sequence[Path]) -> Iterator[Labelled]:
 
 
 def _from_table(table: Path) -> Iterator[Labelled]:
+    spellings: dict[str, str] = {}
     for row in read_table(table, _COLUMNS):
         path = table.parent / row["path"].replace("\\", "/")
         if not path.is_file():
             raise row.error(f"there is no file {path}; paths count from the table's folder")
-        yield Labelled(path, row["label"], row.cells)
+        yield Labelled(path, spellings.setdefault(row["label"].casefold(), row["label"]), row.cells)
 
 
 def _from_folder(folder: Path, is_class: bool) -> Iterator[Labelled]:

@@ -123,6 +123,8 @@ def test_a_table(tmp_path):
     table = tmp_path / "labels.csv"
     table.write_text("My pets\nFileName;Class\nphotos/a.jpg;cat\n\nphotos\\b.jpg;dog\n")
     assert labels(table) == labels(tmp_path) == [("a.jpg", "cat"), ("b.jpg", "dog")]
+    table.write_text("path,label\nphotos/a.jpg,cat\nphotos/b.jpg,Cat\n")
+    assert labels(table) == [("a.jpg", "cat"), ("b.jpg", "cat")]
     table.write_text("path,label\nphotos/c.jpg,cat\n")
     with pytest.raises(InputError, match=r"line 2: there is no file .*c\.jpg"):
         labels(table)

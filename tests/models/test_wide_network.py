@@ -43,6 +43,7 @@ def test_frozen_kernels_stay_until_released(second_conv):
     kernels = Kernels(torch.randn(4, 3, 8), torch.randn(4), RING)
     net = wide_net(kernels, input_size=14, pool=2, classes=5, hidden=8, second_conv=second_conv, frozen=True)
     assert net.conv.bias[:, 3, 7].equal(kernels.bias)
+    torch.testing.assert_close(net.conv.kernels().bias, kernels.bias)
     optimizer = torch.optim.SGD(net.parameters(), 0.1, weight_decay=0.1)
 
     def step():

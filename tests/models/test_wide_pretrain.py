@@ -74,9 +74,9 @@ def test_sets_and_picture():
     assert [part.bias.tolist() for part in kernels.split(3)] == [[0, 1, 2], [3, 4, 5]]
     with pytest.raises(ValueError, match="do not divide"):
         kernels.split(4)
-    picture = kernels.picture()
+    picture = np.asarray(kernels.picture())[::100, ::100]
     assert picture.shape == (5, 8, 3)
-    assert picture[3:, 6:, 0].tolist() == [[0.75, 0.5], [0.5, 0.0]]
+    assert picture[3:, 6:, 0].tolist() == [[191, 128], [128, 0]]
 
 
 @pytest.mark.parametrize(

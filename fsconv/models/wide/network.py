@@ -65,6 +65,10 @@ class WideConv2d(ShapedLayer):
         self.weight.copy_(kernels.weight)
         self.bias.copy_(kernels.bias[:, None, None])
 
+    def kernels(self) -> Kernels:
+        """A copy of the layer's kernels, with each bias averaged over the positions."""
+        return Kernels(self.weight.detach().clone(), self.bias.detach().mean((1, 2)), self.shape)
+
     def forward(self, input: Tensor) -> Tensor:
         return fft_conv_relu_pool(input, self.shape.to_dense(self.weight), self.bias, self.pool)
 

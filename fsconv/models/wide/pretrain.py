@@ -19,13 +19,14 @@ from fsconv.modules import as_shape
 from fsconv.shape import Shape
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    from PIL.Image import Image
 
 THRESHOLD = 1.0
 # The share of a patch's dimensions that whitening keeps. The paper keeps 65% to 72%.
 KEPT_SHARE = 0.65
 # Components this far below the first are rounding noise, such as the colours of grey photographs.
 _RANK_TOLERANCE = 1e-6
+_PICTURE_SIDE = 800  # smaller pictures are magnified toward this
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,18 @@ class Kernels:
         shift, scale = (self.weight.new_tensor(values)[:, None] for values in (mean, std))
         return Kernels(self.weight * scale, self.bias + (self.weight * shift).sum((1, 2)), self.shape)
 
-    def picture(self) -> np.ndarray:
-        """A grid of the kernels, (height, width, C) in 0..1: each at full contrast, with zero as mid-grey."""
+    def picture(self) -> Image:
+        """A grid of grey or RGB kernels, each at full contrast, with zero as mid-grey."""
+        from PIL.Image import Resampling, fromarray
+
         dense = self.shape.to_dense(self.weight.detach().cpu().float())
         dense = 0.5 + 0.5 * dense / dense.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-30)
         columns = math.ceil(math.sqrt(len(self)))
         cells = F.pad(dense, (0, 1, 0, 1, 0, 0, 0, -len(self) % columns), value=1.0)
-        grid = cells.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2)
-        return grid.flatten(2, 3).flatten(0, 1)[:-1, :-1].numpy()
-
-    def plot(self, ax: Axes) -> None:
-        ax.imshow(self.picture(), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-        ax.set_axis_off()
+        grid = cells.unflatten(0, (-1, columns)).permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
+        picture = fromarray((255 * grid[:-1, :-1]).round().byte().squeeze(2).numpy())
+        zoom = max(1, _PICTURE_SIDE // max(picture.size))
+        return picture.resize((zoom * picture.width, zoom * picture.height), Resampling.NEAREST)
 
 
 class Patches:

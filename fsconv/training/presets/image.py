@@ -14,6 +14,7 @@ import fsconv
 from fsconv.data import images
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
+from fsconv.data.files import atomic
 from fsconv.data.progress import progress
 from fsconv.training.options import Recipe, option
 from fsconv.training.preset import Preset, Tally
@@ -21,12 +22,12 @@ from fsconv.training.preset import Preset, Tally
 if TYPE_CHECKING:
     from torch import nn
 
-    from fsconv.models.wide import Kernels, WideNet
+    from fsconv.models.wide import Kernels
     from fsconv.shape import Shape
     from fsconv.training.model import Model
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_PATCHES_PER_IMAGE, _FEWEST_PATCHES, _MOST_PATCHES = 50, 20_000, 1_000_000
+_PATCHES_PER_IMAGE, _FEWEST_PATCHES, _MOST_PATCHES = 50, 200_000, 1_000_000
 
 
 @dataclass
@@ -54,10 +55,11 @@ class ImagePreset(Preset):
     ensemble: int = option(1, "networks to train, each on its own set of kernels", "net", low=1)
     sets: int = option(8, "sets of kernels that the autoencoder learns", "fit", low=1)
     patches: int | None = option(
-        None, "patches for pre-training; 50 an image, from 20,000 to a million", "fit", low=2
+        None, "patches for pre-training; 50 an image, from 200,000 to a million", "fit", low=2
     )
     components: int | None = option(None, "principal components of a patch to keep; 65%", "fit", low=1)
     pretrain_epochs: int = option(5, "passes of the autoencoder over the patches", "fit", low=1)
+    draw_kernels: bool = option(False, "make `fsconv shapes` pre-train too, and write kernels.png", "net")
     radius: int = option(32, "largest lag of the correlation, in pixels", "fit", low=1, high=512)
     blocks: tuple[int, ...] = option(
         (2, 2, 2, 2), "convs between the 2x2 pools of the network that shapes are designed for", "net", low=1
@@ -87,7 +89,8 @@ class ImagePreset(Preset):
                 data.notes.append(f"left out {error}")
                 failures.setdefault(label, error)
             else:
-                data.add(pixels, label, name=str(path), group=str(path.resolve()), path=path, columns=columns)
+                group = columns.get("group") or None
+                data.add(pixels, label, name=str(path), group=group, path=path, columns=columns)
         for label in failures.keys() - {segment.labels[0] for segment in data.segments}:
             raise InputError(f"no image of the class {label!r} can be read: {failures[label]}")
 
@@ -101,9 +104,7 @@ class ImagePreset(Preset):
         seed = int(rng.integers(2**31))
         self.state["_kernels"] = functools.cache(functools.partial(self._pretrain, arrays, seed))
 
-    def _pretrain(self, arrays: Sequence[np.ndarray], seed: int, shape: Shape) -> Kernels:
-        import torch
-
+    def _pretrain(self, arrays: Sequence[np.ndarray], seed: int, shape: int | Shape, device: Any) -> Kernels:
         from fsconv.models.wide import pretrain
 
         patches = self.patches or min(max(_PATCHES_PER_IMAGE * len(arrays), _FEWEST_PATCHES), _MOST_PATCHES)
@@ -116,10 +117,21 @@ class ImagePreset(Preset):
                 dimensions=self.components,
                 epochs=self.pretrain_epochs,
                 seed=seed,
-                device="cuda" if torch.cuda.is_available() else "cpu",
+                device=device,
                 report=lambda done: bar.update(int(100 * done) - bar.n),
             )
         return kernels.for_standardized(self.state["mean"], self.state["std"])
+
+    def _pretrained(self, shape: int | Shape) -> Kernels:
+        try:
+            return self.state["_kernels"](shape, self.state["_device"])
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+    def draw(self, folder: Path) -> None:
+        if self.draw_kernels:
+            with atomic(folder / "kernels.png") as scratch:
+                self._pretrained(self.kernel_size).picture().save(scratch)
 
     def correlation(self, segments: Sequence[Segment]) -> Any:
         return fsconv.correlation((np.tensordot(_LUMA, s.data, 1) for s in segments), self.radius)
@@ -128,28 +140,25 @@ class ImagePreset(Preset):
         return fsconv.design_shapes(correlation, self.blocks, pool=2, dfmax=dfmax, size=(self.side,) * 2)
 
     def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
-        try:
-            net = self._network(shapes[0] if shapes else self.kernel_size, outputs)
-            if self.init == "pretrained" and "_kernels" in self.state:
-                net.conv.load_kernels(self.state["_kernels"](net.conv.shape).split(self.kernels)[member])
-        except ValueError as error:
-            raise InputError(str(error)) from None
-        return net
-
-    def _network(self, kernel_size: int | Shape, outputs: int) -> WideNet:
         from fsconv.models.wide import wide_net
 
-        return wide_net(
-            self.kernels,
-            kernel_size,
-            self.side,
-            self.pool_size,
-            outputs,
-            hidden=self.hidden,
-            second_conv=self.second_conv,
-            dropout=self.dropout,
-            frozen=self.freeze,
-        )
+        try:
+            net = wide_net(
+                self.kernels,
+                shapes[0] if shapes else self.kernel_size,
+                self.side,
+                self.pool_size,
+                outputs,
+                hidden=self.hidden,
+                second_conv=self.second_conv,
+                dropout=self.dropout,
+                frozen=self.freeze,
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        if self.init == "pretrained" and "_kernels" in self.state:  # a saved model brings its own
+            net.conv.load_kernels(self._pretrained(net.conv.shape).split(self.kernels)[member])
+        return net
 
     def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
         return images.crop(segment.data, self.side, rng)

@@ -1,45 +1,15 @@
-"""Speed and memory of the wide network, on synthetic images: `python bench/wide.py layer|batch|patches`."""
+"""Peak memory of the wide network at the paper's size, on synthetic images."""
 
 import argparse
 import resource
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from fsconv.models.wide import WideConv2d, pretrain, wide_net
-
-
-def stock(layer: WideConv2d, layout: torch.memory_format, input: Tensor) -> Tensor:
-    weight = layer.weight.unflatten(2, layer.kernel_size)
-    response = F.conv2d(input.contiguous(memory_format=layout), weight)
-    return F.max_pool2d(response.add_(layer.bias).relu_(), layer.pool)
-
-
-def seconds(run: Callable[[Tensor], Tensor], input: Tensor, training: bool) -> float:
-    start = time.perf_counter()
-    with torch.set_grad_enabled(training):
-        output = run(input)
-    if training:
-        output.square().sum().backward()
-    return time.perf_counter() - start
-
-
-def layer_speed(args: argparse.Namespace) -> None:
-    """The layer beside the faster layout of conv2d + bias + ReLU + pool, interleaved; the best round of each."""
-    layer = WideConv2d(3, args.kernels, args.kernel_size, args.size, args.pool)
-    input = torch.randn(args.batch, 3, args.size, args.size)
-    runs = [layer, *(partial(stock, layer, way) for way in (torch.contiguous_format, torch.channels_last))]
-    print(layer, f"batch {args.batch}")
-    for name, training in (("forward", False), ("training step", True)):
-        rounds = [[seconds(run, input, training) for run in runs] for _ in range(args.rounds)]
-        ours, *peers = (1000 * min(times) / args.batch for times in zip(*rounds, strict=True))
-        print(f"{name}: {ours:.1f} ms an image, stock {min(peers):.1f} ms, {min(peers) / ours:.1f}x")
+from fsconv.models.wide import pretrain, wide_net
 
 
 def batch_memory(args: argparse.Namespace) -> None:
@@ -64,11 +34,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     for name, run, defaults in (
-        (
-            "layer",
-            layer_speed,
-            {"size": 192, "kernels": 512, "kernel-size": 32, "pool": 8, "batch": 4, "rounds": 2},
-        ),
         ("batch", batch_memory, {"batch": 1000, "micro-batch": 50}),
         ("patches", patch_memory, {"patches": 1_000_000, "components": 2000, "units": 4096}),
     ):
