@@ -1,0 +1,174 @@
+"""The kernels of the forward pass. With other taps they also give the input gradient.
+
+Both kernels compute a tile of output pixels by output channels. `matrix_kernel` is an implicit matrix
+product whose inner axis is taps x channels, flattened, so that layers of 1 to 4 channels fill it too.
+`direct_kernel` multiplies element by element, for groups too small for a matrix instruction.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .indexing import Access, down, locate, span, unravel, upright
+from .launch import Ints
+from .numerics import device_function, multiply_add, narrow, reveal, round_tf32, widen
+from .pool import Pooling, deal_rows, max_pool
+from .tables import Table, look_up
+from .tiles import Tile
+from .window import Taps, anchors, gather
+
+
+class Phases(NamedTuple):
+    """The input gradient of a strided layer: position q of phase p goes to `q * step + origins[p]`.
+
+    Phase p sums over taps `bounds[p]` to `bounds[p + 1]`, whose weights are at `order[tap]`.
+    """
+
+    total: int
+    step: Ints
+    origins: tuple[Table, ...]  # one table per axis
+    bounds: Table
+    order: Table
+
+
+class Conv(NamedTuple):
+    groups: int
+    inputs: int  # channels of one group
+    outputs: int
+    tap_count: int
+    weight_strides: Ints  # of (outputs, inputs, taps, groups)
+    taps: Taps
+    phases: Phases | None
+    relu: bool
+    pooling: Pooling
+    out: Access
+    tile: Tile
+    tf32: bool
+    thin: bool  # whether the operands come unpacked, and so pass through registers
+
+
+@device_function
+def begin(program: tl.tensor, memory: tl.tensor, window: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """A program's block of rows, its phase, the range of its taps, and its rows' anchors."""
+    if C.phases is None:
+        block, phase, first, last = program, 0, 0, C.tap_count
+    else:
+        block, phase = program // C.phases.total, program % C.phases.total
+        first = look_up(phase, memory, C.phases.bounds, False)
+        last = look_up(phase + 1, memory, C.phases.bounds, False)
+    rows, cells = deal_rows(block, C.tile.rows, C.pooling, C.out.wide)
+    return block, phase, first, last, anchors(rows, cells, window, C.taps)
+
+
+@device_function
+def weight_offsets(taps: tl.tensor, inputs: tl.tensor, memory: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.phases is not None:
+        taps = look_up(taps, memory, C.phases.order, C.out.wide)
+    return taps * C.weight_strides[2] + inputs * C.weight_strides[1]
+
+
+@device_function
+def finish(
+    total: tl.tensor,
+    place: tl.tuple,
+    tensors: tl.tuple,
+    memory: tl.tensor,
+    window: tl.tuple,
+    target: tl.tuple,
+    C: tl.constexpr,
+) -> None:
+    """Add the bias, apply ReLU and the pool if asked, and store."""
+    WIDE: tl.constexpr = C.out.wide
+    block, phase, channels, live = place
+    bias, out, positions = tensors
+    layout, bias_stride, sizes, strides = target
+    if bias is not None:
+        total += widen(tl.load(bias + channels * reveal(bias_stride, WIDE), live, other=0))[None, :]
+    if C.relu:
+        total = tl.where(total <= 0, 0.0, total)  # unlike a maximum, this keeps NaN
+    rows = span(block, C.tile.rows // C.pooling.slots, WIDE)
+    offsets, mask = locate(rows, channels, live, layout, C.out)
+    if C.phases is not None:
+        grid = unravel(rows, window.axes, WIDE)
+        for axis in tl.static_range(len(C.phases.step)):
+            origin = look_up(phase, memory, C.phases.origins[axis], WIDE)
+            offsets += origin * reveal(strides[axis], WIDE) * C.out.column_run
+            inside = grid[axis + 1] * C.phases.step[axis] + origin < reveal(sizes[axis], WIDE)
+            mask &= down(inside, C.out.planar)
+    if C.pooling.cells > 1:
+        result, cells = max_pool(total, C.pooling, out.dtype.element_ty)
+        tl.store(positions + offsets, upright(cells, C.out.planar), mask)
+    else:
+        result = narrow(total, out.dtype.element_ty)
+    tl.store(out + offsets, upright(result, C.out.planar), mask)
+
+
+@triton.jit
+def matrix_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    memory: tl.tensor,
+    window: tl.tuple,
+    target: tl.tuple,
+    C: tl.constexpr,
+) -> None:
+    WIDE: tl.constexpr = C.out.wide
+    BLOCKS: tl.constexpr = (C.outputs + C.tile.columns - 1) // C.tile.columns
+    # Programs that read the same pixels are neighbours, so they find them in the cache.
+    program = tl.program_id(0)
+    outputs = span(program % BLOCKS, C.tile.columns, WIDE)
+    live = outputs < C.outputs
+    group = (program // BLOCKS % C.groups).to(outputs.dtype)
+    block, phase, first, last, anchor = begin(program // (BLOCKS * C.groups), memory, window, C)
+    filters = outputs * C.weight_strides[0] + group * C.weight_strides[3]
+
+    total = tl.full((C.tile.rows, C.tile.columns), 0, tl.float32)
+    for step in range(((last - first) * C.inputs + C.tile.depth - 1) // C.tile.depth):
+        inner = span(tl.cast(step, tl.int32), C.tile.depth, WIDE)
+        taps, inputs = first + inner // C.inputs, inner % C.inputs
+        a = gather(x, anchor, taps, group * C.inputs + inputs, taps < last, memory, window, C.taps)
+        offsets = weight_offsets(taps, inputs, memory, C)[:, None] + filters[None, :]
+        b = tl.load(weight + offsets, (taps < last)[:, None] & live[None, :], other=0)
+        if C.tf32 and C.thin:
+            a, b = round_tf32(a), round_tf32(b)
+        total = multiply_add(a, b, total, C.tf32)
+    place = block, phase, group * C.outputs + outputs, live
+    finish(total, place, (bias, out, positions), memory, window, target, C)
+
+
+@triton.jit
+def direct_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    memory: tl.tensor,
+    window: tl.tuple,
+    target: tl.tuple,
+    C: tl.constexpr,
+) -> None:
+    """Without a weight, `x` holds the products already: a channel for each output channel and tap."""
+    WIDE: tl.constexpr = C.out.wide
+    BLOCKS: tl.constexpr = (C.groups * C.outputs + C.tile.columns - 1) // C.tile.columns
+    channels = span(tl.program_id(0) % BLOCKS, C.tile.columns, WIDE)
+    live = channels < C.groups * C.outputs
+    group = channels // C.outputs
+    block, phase, first, last, anchor = begin(tl.program_id(0) // BLOCKS, memory, window, C)
+    filters = channels % C.outputs * C.weight_strides[0] + group * C.weight_strides[3]
+
+    total = tl.full((C.tile.rows, C.tile.columns), 0, tl.float32)
+    for step in tl.range(first, last, loop_unroll_factor=C.tile.depth):
+        tap = tl.full((1,), step, channels.dtype)
+        for channel in tl.static_range(C.inputs):
+            offsets = filters + weight_offsets(tap, channel, memory, C)
+            if weight is None:
+                total += gather(x, anchor, tap, offsets, live, memory, window, C.taps)
+            else:
+                a = gather(x, anchor, tap, group * C.inputs + channel, live, memory, window, C.taps)
+                total += widen(a) * widen(tl.load(weight + offsets, live, other=0))[None, :]
+    finish(total, (block, phase, channels, live), (bias, out, positions), memory, window, target, C)

@@ -1,0 +1,81 @@
+"""How numbers reach the kernels and are rounded there, on a GPU and in Triton's interpreter."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_MARK = tl.constexpr(1 << 62)
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for a function that kernels call.
+
+    The interpreter can call it as plain Python, and would spend milliseconds on every entry otherwise.
+    """
+    return function if INTERPRETED else triton.jit(function)
+
+
+def hide(value: int) -> int:
+    """A non-negative number as an odd 64-bit one.
+
+    Triton compiles a kernel anew for each pattern of ones, multiples of 16 and integer widths in a tuple
+    argument, and `do_not_specialize` doesn't reach into tuples. Hidden sizes all look alike.
+    """
+    return _MARK.value | value << 1 | 1
+
+
+@device_function
+def reveal(hidden: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    """The number given to `hide`: all of it if WIDE, else its low 32 bits."""
+    return as_index((hidden - _MARK) >> 1, WIDE)
+
+
+@device_function
+def as_index(value: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    return value.to(tl.int64 if WIDE else tl.int32)
+
+
+@device_function
+def drop_bits(value: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest value whose low BITS bits are zero, ties to even."""
+    bits = value.to(tl.uint32, bitcast=True)
+    bits = (bits + ((1 << BITS - 1) - 1) + (bits >> BITS & 1)) >> BITS << BITS
+    return tl.where(value == value, bits.to(tl.float32, bitcast=True), float("nan"))
+
+
+@device_function
+def round_tf32(value: tl.tensor) -> tl.tensor:
+    """Tensor cores truncate their float32 operands, which would shrink every product."""
+    return drop_bits(value, 13)
+
+
+@device_function
+def widen(value: tl.tensor) -> tl.tensor:
+    """To float32. The interpreter has no sound bfloat16 arithmetic, so there it works on the bits."""
+    if INTERPRETED and value.dtype == tl.bfloat16:
+        value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return value.to(tl.float32)
+
+
+@device_function
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """From float32 to the nearest value of DTYPE."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = drop_bits(value, 16).to(tl.uint32, bitcast=True) >> 16
+        value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return value.to(DTYPE)
+
+
+@device_function
+def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`, summed in float32."""
+    if INTERPRETED:
+        a = widen(a)
+        b = widen(b)
+        if TF32:  # truncate as the hardware does, so that tests without a GPU see TF32's real error
+            a = (a.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+            b = (b.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+    return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")

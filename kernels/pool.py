@@ -1,0 +1,121 @@
+"""ReLU and max-pooling of a tile that is still in registers, and the gradient's way back through them."""
+
+from math import prod
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import tiles
+from .indexing import Access, as_matrix, divisors, load_tile, span, store_tile, unravel
+from .launch import Ints, Plan, View, needs_wide
+from .numerics import device_function, hide, narrow, reveal, widen
+
+
+class Pooling(NamedTuple):
+    """How a tile's rows are dealt out: as (blocks, slots, run) for `run` positions of `cells` cells each.
+
+    A thread of a matrix instruction holds rows r and r + 8 of each 16, and a warp holds all 16. With a
+    window's cells in the top bits of those 16, its maximum needs the fewest shuffles.
+    """
+
+    cells: int
+    slots: int  # cells, rounded up to a power of two; the spare ones repeat the last cell
+    run: int
+
+
+def pooling(pool: Ints) -> Pooling:
+    slots = triton.next_power_of_2(prod(pool))
+    return Pooling(prod(pool), slots, max(16 // slots, 1))
+
+
+@device_function
+def deal_rows(block: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+    """The pooled position and the window's cell that each row of a tile computes."""
+    rows = span(block, ROWS, WIDE)
+    cells = tl.minimum(tl.arange(0, ROWS) // P.run % P.slots, P.cells - 1)
+    if P.cells > 1:
+        rows = rows // (P.slots * P.run) * P.run + rows % P.run
+    return rows, cells
+
+
+@device_function
+def max_pool(tile: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+    """Each window's maximum as DTYPE, and its cell, for a float32 tile without negative numbers.
+
+    As in torch the first maximum wins, or else the last NaN. Values are rounded before they are compared,
+    as they would be between separate layers.
+    """
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    cells = deal_rows(tl.program_id(0), ROWS, P, False)[1][:, None]
+    # Such floats sort as their bits do, so one integer maximum finds the value and breaks the tie. A
+    # 16-bit value leaves the low byte of its float32 form free for that.
+    SHIFT: tl.constexpr = 8 if tl.float32 == DTYPE else 0
+    nan = tile != tile
+    bits = tl.where(nan, 0x7FFF0000, widen(narrow(tile, DTYPE)).to(tl.int32, bitcast=True))
+    keys = bits.to(tl.int64 if SHIFT else tl.int32) << SHIFT | tl.where(nan, cells, 255 - cells)
+    best = tl.max(tl.reshape(keys, (ROWS // (P.slots * P.run), P.slots, P.run, COLUMNS)), 1)
+    best = tl.reshape(best, (ROWS // P.slots, COLUMNS))
+    value = (best >> 8 << 8 >> SHIFT).to(tl.int32).to(tl.float32, bitcast=True)
+    rank = best.to(tl.int32) & 255
+    return narrow(value, DTYPE), tl.where(value != value, rank, 255 - rank).to(tl.uint8)
+
+
+class Unpool(NamedTuple):
+    pool: Ints
+    channels: int
+    grad: Access
+    out: Access
+    full: Access
+    tile: tiles.Tile
+
+
+@triton.jit
+def unpool_kernel(
+    grad: tl.tensor,
+    out: tl.tensor,
+    positions: tl.tensor,
+    full: tl.tensor,
+    layouts: tl.tuple,
+    axes: tl.tuple,
+    pooled_sizes: tl.tuple,
+    C: tl.constexpr,
+) -> None:
+    WIDE: tl.constexpr = C.full.wide
+    BLOCKS: tl.constexpr = (C.channels + C.tile.columns - 1) // C.tile.columns
+    rows = span(tl.program_id(0) // BLOCKS, C.tile.rows, WIDE)
+    columns = span(tl.program_id(0) % BLOCKS, C.tile.columns, WIDE)
+    live = columns < C.channels
+    pooled = rows
+    if positions is not None:
+        coordinates = unravel(rows, axes, WIDE)
+        pooled = coordinates[0]
+        cell = tl.full(rows.shape, 0, rows.dtype)
+        covered = rows >= 0
+        for axis in tl.static_range(len(C.pool)):
+            size = reveal(pooled_sizes[axis], WIDE)
+            pooled = pooled * size + coordinates[axis + 1] // C.pool[axis]
+            cell = cell * C.pool[axis] + coordinates[axis + 1] % C.pool[axis]
+            covered &= coordinates[axis + 1] // C.pool[axis] < size
+        # The pixels past the last whole window go to a row that doesn't exist, and so get zero.
+        pooled = tl.where(covered, pooled, reveal(layouts[1].rows, WIDE))
+    blocked = widen(load_tile(out, pooled, columns, live, layouts[1], C.out)) <= 0
+    if positions is not None:
+        blocked |= load_tile(positions, pooled, columns, live, layouts[1], C.out) != cell[:, None]
+    passed = tl.where(blocked, 0.0, widen(load_tile(grad, pooled, columns, live, layouts[0], C.grad)))
+    store_tile(full, narrow(passed, full.dtype.element_ty), rows, columns, live, layouts[2], C.full)
+
+
+def plan_unpool(plan: Plan, grad: View, out: View, positions: View | None, full: View, pool: Ints) -> None:
+    """`full` (N, C, *spatial) gets `grad` at each window's chosen cell, unless `out <= 0`."""
+    batch, channels, *sizes = full.sizes
+    wide = needs_wide(grad, out, full)
+    by_rows = positions is None
+    matrices = [as_matrix(grad, channels, wide, by_rows), as_matrix(out, channels, wide, by_rows)]
+    layouts, accesses = zip(*matrices, as_matrix(full, channels, wide), strict=True)
+    tile = tiles.unpool_tile(channels, full.planar)
+    programs = triton.cdiv(batch * prod(sizes), tile.rows) * triton.cdiv(channels, tile.columns)
+    arguments = layouts, divisors((batch, *sizes)), tuple(map(hide, out.sizes[2:]))
+    config = Unpool(pool, channels, accesses[0], accesses[1], accesses[2], tile)
+    plan.add(unpool_kernel, programs, (grad, out, positions, full), *arguments, config, warps=tile.warps)

@@ -1,0 +1,176 @@
+"""Every route against the reference back end in float64: on a GPU, or else in Triton's interpreter."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from layers import LAYOUTS, laid_out
+from routes import CROSS, PASSES, ROUTES, Case, maker
+
+pytest.importorskip("triton")
+
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import InterpreterBuilder
+
+from fsconv.backends import gpu, reference
+from fsconv.kernels import indexing, launch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.bfloat16, torch.float32, torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    yield
+    gpu._plan.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def sanitized(monkeypatch):
+    """In the interpreter, fails on an access outside a kernel's tensors and poisons the scratch buffers."""
+    if DEVICE == "cuda":
+        return
+    bounds = []
+
+    def remember(tensor):
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        bounds.append((tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize))
+        return tensor
+
+    def checked(access, mask_at):
+        def wrapper(self, *arguments, **options):
+            used = arguments[0].data[np.broadcast_to(arguments[mask_at].data, arguments[0].data.shape) != 0]
+            assert not used.size or any(low <= used.min() and used.max() <= high for low, high in bounds)
+            return access(self, *arguments, **options)
+
+        return wrapper
+
+    def poisoned(self, size, dtype=None, device=None):
+        buffer = torch.empty(size, dtype=dtype or self.dtype)
+        return remember(buffer.fill_(math.nan if buffer.is_floating_point() else 99)) if size else buffer
+
+    def run(self, tensors, run=launch.Plan.run):
+        bounds.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "new_empty", poisoned)
+            run(self, tuple(t if t is None else remember(t) for t in tensors))
+
+    monkeypatch.setattr(launch.Plan, "run", run)
+    # Half of the interpreter's time goes to overflow checks whose outcome it then ignores.
+    monkeypatch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None, raising=False)
+    for name, mask_at in ("create_masked_load", 1), ("create_masked_store", 2):
+        monkeypatch.setattr(InterpreterBuilder, name, checked(getattr(InterpreterBuilder, name), mask_at))
+
+
+@pytest.fixture
+def tf32(monkeypatch):
+    """The interpreter truncates operands as the tensor cores do."""
+    monkeypatch.setattr(gpu, "_allows_tf32", lambda device: True)
+
+
+def assert_exact(case, layout, dtype, passes=PASSES):
+    cells = case.pool ** len(case.size)
+    for name in passes:
+        got = case.arguments(name, maker(layout, dtype, DEVICE, cells))
+        # Halves are rounded before they are pooled, and small integers are exact in float32 too.
+        exact = dtype if name == "forward_pool" else torch.float64
+        expected = case.arguments(name, maker(layout, exact, "cpu", cells))
+        getattr(gpu, name)(*got)
+        getattr(reference, name)(*expected)
+        for a, b in zip(got, expected, strict=True):
+            if isinstance(a, torch.Tensor):
+                assert torch.equal(a.cpu(), b.to(a.dtype)), name
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_small_integers_are_exact(route, layout):
+    turn = list(ROUTES).index(route) + (layout == "contiguous")
+    assert_exact(ROUTES[route], layout, DTYPES[turn % 3])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[2:])
+@pytest.mark.parametrize("route", ["matrix", "one input", "groups of three"])
+def test_any_strides(route, layout):
+    assert_exact(ROUTES[route], layout, torch.float16)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("route", ["strided", "one input", "groups of three"])
+def test_64_bit_indices(monkeypatch, route, layout):
+    monkeypatch.setattr(launch, "INDEX_LIMIT", 0)
+    assert_exact(ROUTES[route], layout, torch.float16)
+
+
+@pytest.mark.parametrize("route", ["matrix", "one input", "depthwise"])
+def test_offsets_past_2_to_the_31(route):
+    """The second sample lies 2**31 elements after the first, in memory that is otherwise never touched."""
+    case = ROUTES[route]
+    for name in PASSES[:3]:
+        near, far = (case.arguments(name, maker("channels_last", torch.float16, DEVICE)) for _ in range(2))
+        strides = (2**31, *far[0].stride()[1:])
+        far[0] = torch.empty_strided(far[0].shape, strides, dtype=torch.float16, device=DEVICE).copy_(far[0])
+        getattr(gpu, name)(*near)
+        getattr(gpu, name)(*far)
+        torch.testing.assert_close(far[:4], near[:4], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("far", [2**31 - 3, 2**32, -(2**32), 2**40])
+def test_distant_taps_do_not_wrap_into_the_input(far):
+    assert_exact(Case(8, 8, (12,), ((far,), (far + 1,))), "channels_last", torch.float16, PASSES[:3])
+
+
+@pytest.mark.parametrize("machine", [launch.Machine(86, 84, 101376), launch.Machine(90, 132, 232448)])
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has only its own shared memory")
+def test_other_gpus_tiles(monkeypatch, tf32, machine):
+    monkeypatch.setattr(gpu, "INTERPRETER", machine)
+    gpu._machine.cache_clear()
+    try:
+        assert_exact(Case(16, 24, (12, 11), CROSS[:5]), "channels_last", torch.float32)
+    finally:
+        gpu._machine.cache_clear()
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("route", ["matrix", "one input"])
+@pytest.mark.parametrize("name", PASSES[:3])
+def test_tf32_error_is_at_most_twice_that_of_rounded_operands(tf32, name, route, layout):
+    def make(size, role):
+        return laid_out(torch.randn(size, device=DEVICE), layout if role in ("input", "out") else None)
+
+    def rounded(tensor):
+        mantissa, exponent = tensor.double().frexp()
+        return (mantissa * 2**11).round().ldexp(exponent - 11)
+
+    *tensors, geometry = ROUTES[route].arguments(name, make)
+    exact, best = [t.double() for t in tensors], [rounded(t) for t in tensors[:2]]
+    best += [t.double() for t in tensors[2:]]
+    getattr(gpu, name)(*tensors, geometry)
+    getattr(reference, name)(*exact, geometry)
+    getattr(reference, name)(*best, geometry)
+    result = 2 if name == "weight_grad" else 3
+    assert (tensors[result] - exact[result]).norm() <= 2 * (best[result] - exact[result]).norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pool", [2, 3, 4])
+def test_pool_picks_torchs_cell_among_ties_nan_and_infinities(dtype, pool):
+    values = torch.tensor([-math.inf, -1, -0.0, 0, 1, 1, 1.001, 2, math.inf, math.nan])
+    x = values[torch.randint(len(values), (1, 8, 12, 13))].to(DEVICE, dtype)
+    case = Case(8, 8, (12, 13), ((0, 0),), groups=8, pool=pool, batch=1)
+    _, weight, _, out, positions, *settings = case.arguments("forward_pool", maker(None, dtype, DEVICE))
+    gpu.forward_pool(x, weight.fill_(1), None, out, positions, *settings)
+    expected, indices = torch.nn.functional.max_pool2d(x.cpu().relu(), pool, return_indices=True)
+    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    cells = indices // 13 % pool * pool + indices % 13 % pool
+    assert torch.equal(positions.cpu()[expected != 0].long(), cells[expected != 0])
+
+
+def test_magic_numbers_divide_exactly():
+    rng = np.random.default_rng(0)
+    for size in [*range(1, 300), 2**30, 2**30 + 1, 2**31 - 1, *rng.integers(1, 2**31, 300).tolist()]:
+        ((_, magic, shift),) = ([(n - 2**62) >> 1 for n in axis] for axis in indexing.divisors((size,)))
+        top = (2**31 - 1) // size * size
+        assert magic < 2**32
+        assert all(n * magic >> shift == n // size for n in (0, size - 1, size, top - 1, top, 2**31 - 1))
