@@ -29,6 +29,7 @@ class Correlation:
 
     values: np.ndarray = field(repr=False)
     pairs: np.ndarray = field(repr=False)
+    known: np.ndarray = field(repr=False)
 
     @property
     def radius(self) -> Ints:
@@ -37,10 +38,6 @@ class Correlation:
     @property
     def categorical(self) -> bool:
         return self.values.ndim > self.pairs.ndim
-
-    @property
-    def known(self) -> np.ndarray:
-        return _enough(self.pairs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype)
@@ -97,7 +94,7 @@ def correlation(
     if not (np.isfinite(covariance).all() and (covariance[centre] > 0).all()):
         raise ValueError("the squares of the samples do not fit float64; rescale them")
     values = (covariance / covariance[centre]).mean(0)
-    return Correlation((values + np.flip(values)) / 2 * _enough(counts), counts.astype(np.int64))
+    return _with_evidence((values + np.flip(values)) / 2, counts)
 
 
 def categorical_correlation(
@@ -134,13 +131,21 @@ def categorical_correlation(
         raise ValueError("the samples hold fewer than two known symbols, so they have no correlation")
     spread = np.where(share > 0, np.sqrt(share * (1 - share)), 1)
     values = (joint - np.outer(share, share)) / np.outer(spread, spread)
-    return Correlation(values * _enough(counts)[..., None, None], counts.astype(np.int64))
+    return _with_evidence(values, counts)
 
 
-def _enough(pairs: np.ndarray) -> np.ndarray:
-    """Far lags rest on a few corners of the samples, whose products say more about those than about lags."""
-    points = pairs.max()
-    return pairs >= min(points, np.clip(points / 20, 10, 10_000))
+def _with_evidence(values: np.ndarray, pairs: np.ndarray) -> Correlation:
+    """Drops the lags with too few pairs. Far lags rest on a few corners of the samples, and in smooth data
+    can outrank the neighbours by chance."""
+    neighbours = np.delete(pairs, pairs.size // 2).max(initial=0)
+    covered = pairs >= min(max(neighbours / 5, 10), pairs.max())
+    # By Bartlett's formula a lag's variance is about the sum of squares over the pairs; 400 times that many
+    # pairs leave a standard error of 0.05.
+    squares = np.square(values).reshape(*pairs.shape, -1).sum(-1)
+    area = squares[covered].sum() / squares.flat[pairs.size // 2]
+    known = covered | (pairs >= max(400 * area, 10_000))
+    values[~known] = 0
+    return Correlation(values, pairs.astype(np.int64), known)
 
 
 def _read(

@@ -93,7 +93,7 @@ class Stage:
 
     target: np.ndarray  # C: (K, K, *window)
     reached: np.ndarray  # P: (K, K, *window)
-    known: np.ndarray  # (*window): the lags with evidence
+    known: np.ndarray  # (*window): the lags with evidence; C and P are 0 at the others
     stride: Ints  # input cells to a lag
 
     @classmethod
@@ -113,7 +113,7 @@ class Stage:
         known = self.known[kept]
         # Dividing by the weight of the known lags keeps the window's edge from fading.
         weight = np.where(known, _triangle(self.known.astype(float), factors), np.inf)
-        target, reached = (_triangle(x * self.known, factors) / weight for x in (self.target, self.reached))
+        target, reached = (_triangle(x, factors) / weight for x in (self.target, self.reached))
         return Stage(target, reached, known, tuple(s * p for s, p in zip(self.stride, factors, strict=True)))
 
     def fit(
@@ -162,7 +162,7 @@ class Stage:
             violation=solution.violation * scale,
         )
         # If the first taps to enter are tied and too many, f is zero, and the layer passes its input on.
-        return layer, replace(self, reached=reached) if len(chosen) else self
+        return layer, replace(self, reached=reached * self.known) if len(chosen) else self
 
     def _correlator(self, lags: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """Inner products with the lasso's columns, the shifts of P: (K, K, *window) -> (K, lags * K)."""
@@ -236,4 +236,5 @@ def _from_array(values: Any) -> Correlation:
     centre = array.flat[array.size // 2]
     if not (np.isfinite(array).all() and centre > 0 and np.allclose(array, np.flip(array), 0, 1e-4 * centre)):
         raise ValueError("a correlation is finite, positive at its centre and symmetric about it")
-    return Correlation((array + np.flip(array)) / (2 * centre), np.ones(array.shape, np.int64))
+    known = np.ones(array.shape, bool)
+    return Correlation((array + np.flip(array)) / (2 * centre), known.astype(np.int64), known)

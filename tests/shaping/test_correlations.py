@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import ndimage
 
 from fsconv import categorical_correlation, correlation
 from fsconv.shaping import lags
@@ -108,6 +109,18 @@ def test_lags_with_few_pairs_are_no_evidence():
     assert corr.pairs[25 + 19, 25 + 19] == 1
     assert corr.known[25 + 10, 25 + 10] and not corr.known[25 + 19, 25 + 19]
     assert not corr.values[~corr.known].any()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_far_lags_of_a_few_smooth_samples_do_not_outrank_the_neighbours(seed):
+    noise = np.random.default_rng(seed).normal(size=(4, 200, 200))
+    corr = correlation(ndimage.gaussian_filter(noise, (0, 12, 12)), 199)
+    assert (abs(np.argwhere(abs(corr.values) > 0.9) - 199) < 20).all()
+
+
+def test_a_sparse_mask_keeps_its_lags():
+    rng = np.random.default_rng(0)
+    assert correlation([rng.normal(size=(100, 100))], 5, [rng.random((100, 100)) < 0.1]).known.all()
 
 
 def test_channels_are_centred_and_scaled_apart():

@@ -1,0 +1,162 @@
+"""Follows one call of a model: which conv feeds which, and how far each one's input has been pooled."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fsconv.modules import ShapedLayer
+from fsconv.shape import Ints, per_axis
+from fsconv.surgery.layers import FUSED, STOCK
+
+# A map that changes size by less than this was padded or cropped, and not resampled.
+_RESAMPLED = 1.75
+
+
+@dataclass(frozen=True, eq=False)
+class Visit:
+    """The first call of a conv."""
+
+    layer: Any
+    parent: Visit | None  # the last conv with a spatial kernel on the deepest path to here
+    depth: int
+    stride: Ints  # cells of the first conv's input to one cell of this one's
+    size: Ints  # of its input, without padding
+    output_size: Ints
+    padded: tuple[tuple[int, int], ...]  # what F.pad put around its input just before
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where a tensor came from. `size` is what it was when `stride` was last known."""
+
+    conv: Visit | None
+    stride: Ints
+    size: Ints
+
+    def resized(self, size: Ints) -> _Origin:
+        """Accounts for whatever else changed the size: adaptive pools, interpolation, slices."""
+        stride = list(self.stride)
+        for axis, (old, new) in enumerate(zip(self.size, size, strict=True)):
+            if old >= _RESAMPLED * new:
+                stride[axis] *= round(old / new)
+            elif new >= _RESAMPLED * old:
+                stride[axis] = max(stride[axis] // round(new / old), 1)
+        return _Origin(self.conv, tuple(stride), size)
+
+    def strided(self, stride: Ints, size: Ints) -> _Origin:
+        # What a conv pads beyond its input's size is cropped next, which is no resampling.
+        size = tuple(min(new, -(-old // s)) for new, old, s in zip(size, self.size, stride, strict=True))
+        return _Origin(self.conv, tuple(a * b for a, b in zip(self.stride, stride, strict=True)), size)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.visits: dict[nn.Module, Visit] = {}
+        self.start: _Origin | None = None
+        self.origins = WeakIdKeyDictionary()
+        self.pads = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name == "pad":
+            self.pads[result] = args[1] if len(args) > 1 else kwargs["pad"]
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self.origins]
+        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        if inputs and outputs:
+            x = max(inputs, key=lambda x: (_depth(self.origins[x].conv), x.numel()))
+            origin = self.origins[x]
+            rank = len(origin.size)
+            if re.match(f"(max|avg)_pool{rank}d", name):
+                given = dict(zip(("input", "kernel_size", "stride"), args, strict=False)) | (kwargs or {})
+                stride = per_axis(given.get("stride") or given["kernel_size"], rank, "stride", minimum=1)
+                origin = origin.resized(tuple(x.shape[-rank:])).strided(stride, outputs[0].shape[-rank:])
+            for output in outputs:
+                self.origins[output] = origin
+        return result
+
+    def after_conv(self, layer: Any, args: Any, kwargs: Any, output: Any) -> None:
+        x, rank = tree_leaves((args, kwargs))[0], len(layer.kernel_size)
+        if self.start is None and x.ndim != rank + 2:
+            raise ValueError(f"the first convolution was given {tuple(x.shape)}, which has no batch axis")
+        sides = [*self.pads.get(x, ()), *[0] * 2 * rank][: 2 * rank]
+        padded = tuple(zip(sides[::2], sides[1::2], strict=True))[::-1]
+        size = tuple(n - sum(pair) for n, pair in zip(x.shape[-rank:], padded, strict=True))
+        self.start = self.start or _Origin(None, (1,) * rank, size)
+        if rank != len(self.start.size) or not isinstance(output, Tensor):
+            return
+        origin = self.origins.get(x, self.start).resized(size)
+        after = tuple(output.shape[-rank:])
+        visit = Visit(layer, origin.conv, _depth(origin.conv) + 1, origin.stride, size, after, padded)
+        visit = self.visits.setdefault(layer, visit)
+        origin = origin.strided(layer.stride, after)
+        if isinstance(layer, FUSED):
+            origin = replace(origin, size=size).strided(layer.pool, after)
+        self.origins[output] = replace(origin, conv=visit) if max(layer.kernel_size) > 1 else origin
+
+
+def convs(model: nn.Module) -> dict[Any, str]:
+    """The model's convolutions, other than the transposed ones, and their names."""
+    modules: Any = model.named_modules()
+    return {m: name for name, m in modules if isinstance(m, (*STOCK, ShapedLayer)) and not m.transposed}
+
+
+def trace(model: nn.Module, batch: Tensor) -> list[Visit]:
+    """The convs that have as many axes as the first one, in the order of their calls."""
+    tracer = _Tracer()
+    with ExitStack() as stack:
+        for layer in convs(model):
+            stack.callback(layer.register_forward_hook(tracer.after_conv, with_kwargs=True).remove)
+        with tracer:
+            model(batch)
+    return list(tracer.visits.values())
+
+
+class _Reached(Exception):
+    pass
+
+
+@contextmanager
+def input_of(model: nn.Module, layer: nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
+    """A function that runs the model on a batch only as far as `layer`, and returns that layer's input."""
+
+    def stop(_: nn.Module, args: Any, kwargs: Any) -> None:
+        raise _Reached(tree_leaves((args, kwargs))[0])
+
+    def run(batch: Tensor) -> Tensor:
+        try:
+            model(batch)
+        except _Reached as reached:
+            return reached.args[0]
+        raise ValueError("the model's first convolution is not the same one for all samples")
+
+    with layer.register_forward_pre_hook(stop, with_kwargs=True):
+        yield run
+
+
+@contextmanager
+def observing(model: nn.Module) -> Iterator[None]:
+    """Runs in eval mode without gradients, so that batch norms learn nothing from the samples."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _depth(visit: Visit | None) -> int:
+    return 0 if visit is None else visit.depth

@@ -1,0 +1,232 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fsconv
+from fsconv import categorical_correlation, correlation, design_shapes, shape_filters
+from fsconv.shaping import Design
+
+
+def smooth(size, sigma):
+    noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=size), (0, 0, *sigma))
+    return torch.tensor(noise / noise.std(), dtype=torch.float32)
+
+
+def seasonal(count=16, length=200):
+    """Series that repeat, with noise, every 12 steps."""
+    return torch.randn(count, 1, 12).repeat(1, 1, 50)[..., :length] + torch.randn(count, 1, length)
+
+
+def output_sizes(model, x):
+    sizes = {}
+    hooks = [
+        module.register_forward_hook(lambda _, __, out, name=name: sizes.update({name: out.shape}))
+        for name, module in model.named_modules()
+    ]
+    model(x)
+    for hook in hooks:
+        hook.remove()
+    return sizes
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.skip = nn.Identity() if stride == 1 else nn.Conv2d(inputs, outputs, 1, stride)
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        y += self.skip(x)
+        return y.relu()
+
+
+def resnet18(width=4):
+    widths = [width * w for w in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
+    stem = nn.Conv2d(1, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 2)
+    return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+
+
+def test_resnet18_over_synthetic_spectrograms():
+    x = smooth((8, 1, 128, 46), (6, 0.7))
+    model = resnet18()
+    sizes = output_sizes(copy.deepcopy(model), x)
+    design = shape_filters(model, DataLoader(TensorDataset(x, torch.arange(8)), batch_size=3))
+
+    assert [layer.stride[0] for layer in design.layers] == [1] + [4] * 5 + [8] * 4 + [16] * 4 + [32] * 3
+    assert [model.get_submodule(name).shape for name in design.names] == design.shapes
+    assert design.shapes[0].kernel_size[0] >= 7 and design.shapes[-1].kernel_size[1] <= 3
+    assert model.training and model[1].num_batches_tracked == 0 and type(model[6].skip) is nn.Conv2d
+    assert output_sizes(model, x) == sizes
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        losses.append(F.cross_entropy(model(x), torch.arange(8) % 2))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+    assert Design.from_dict(design.to_dict()) == design
+
+
+class Chain(nn.Module):
+    """Adds its own channel axis, and pools by function."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv1d(c, 2, 5, padding="same") for c in (1, 2, 2, 2))
+
+    def forward(self, x):
+        a, b, c, d = self.convs
+        return d(F.avg_pool1d(c(F.max_pool1d(b(a(x[:, None]).relu()), 3)), kernel_size=3))
+
+
+def test_a_chain_gets_the_design_of_design_shapes():
+    x = seasonal()[:, 0]
+    expected = design_shapes(correlation(x, 60), (2, 1, 1), pool=3, dfmax=(5, 7), size=200)
+    design = shape_filters(Chain(), x, dfmax=(5, 7), radius=60)
+    assert design.shapes == expected.shapes
+    assert all(offset % 12 == 0 for (offset,) in design.shapes[0])
+
+
+def test_fused_layers_are_followed_and_kept():
+    x = smooth((4, 1, 40, 24), (3, 1))
+    model = fsconv.models.birdsong_net([3] * 8, 2, size=(40, 24), width=0.1)
+    expected = design_shapes(correlation(x[:, 0], (32, 23)), size=(40, 24))
+    sizes = output_sizes(model, x)
+    assert shape_filters(model, x, radius=(32, 23)).shapes == expected.shapes
+    assert output_sizes(model, x) == sizes
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.double().numpy(),
+        lambda x: x[:, 0],
+        list,
+        lambda x: iter(x[:, 0].numpy()),
+        lambda x: x.split(3),
+        lambda x: ({"audio": sample, "label": 0} for sample in x),
+        TensorDataset,
+        lambda x: DataLoader(x, batch_size=1, shuffle=True),
+    ],
+)
+def test_samples_come_in_many_forms(form):
+    x = smooth((5, 1, 20, 20), (1, 3))
+    design = shape_filters(nn.Sequential(nn.Conv2d(1, 2, 3)), form(x), radius=6)
+    np.testing.assert_allclose(design.correlation, correlation(x[:, 0], 6), atol=1e-12)
+
+
+def test_channels_count_alike_and_a_short_first_sample_limits_nothing():
+    x = torch.cat([seasonal(), 1000 + 50 * seasonal()], 1)
+    design = shape_filters(nn.Sequential(nn.Conv1d(2, 2, 3, padding=1)), [x[0, :, :8], *x], dfmax=5)
+    assert design.shapes[0].offsets == ((-24,), (-12,), (0,), (12,), (24,))
+
+
+def test_one_hot_channels_are_categories():
+    codes = torch.randint(0, 4, (6, 90))
+    codes[:, 3::3] = codes[:, :-3:3]
+    x = F.one_hot(codes).mT.float()
+    x[..., 7], codes[:, 7] = 0.25, -1
+    design = shape_filters(nn.Sequential(nn.Conv1d(4, 2, 9)), x, radius=10)
+    np.testing.assert_allclose(design.correlation, categorical_correlation(codes, 10))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=40)
+@given(st.data())
+def test_output_sizes_never_change(data):
+    rank = data.draw(st.integers(1, 3))
+    kernel, stride, padding, dilation = (
+        data.draw(st.tuples(*[st.integers(*bounds)] * rank)) for bounds in ((3, 6), (1, 2), (0, 3), (1, 2))
+    )
+    if max(stride) == 1:
+        padding = data.draw(st.sampled_from([padding, "same", "valid"]))
+    mode = data.draw(st.sampled_from(["zeros", "reflect", "circular"]))
+    conv = getattr(nn, f"Conv{rank}d")(2, 4, kernel, stride, padding, dilation, 2, padding_mode=mode).double()
+    x = smooth((2, 2, *[14] * rank), data.draw(st.tuples(*[st.sampled_from([0.3, 1, 9])] * rank))).double()
+    model = nn.Sequential(conv)
+    shape_filters(model, x, radius=6)
+    for sample in (x, x[..., 1:]):
+        assert model(sample).shape == conv(sample).shape
+    assert (model[0].stride, model[0].dilation, model[0].groups) == (stride, dilation, 2)
+
+
+class Chomp(nn.Module):
+    def forward(self, x):
+        return x[..., :-4]
+
+
+def test_causal_layers_stay_causal():
+    model = nn.Sequential(
+        nn.ConstantPad1d((2, 0), 0), nn.Conv1d(1, 2, 3), nn.Conv1d(2, 1, 3, padding=4, dilation=2)
+    )
+    model.append(Chomp())
+    x = seasonal().requires_grad_()
+    shape_filters(model, x)
+    (slope,) = torch.autograd.grad(model(x)[..., 150].sum(), x)
+    assert slope[..., 150].all() and slope[..., :138].any() and not slope[..., 151:].any()
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top, self.left, self.right, self.low, self.out = (
+            nn.Conv1d(1, 1, 3, padding=1) for _ in range(5)
+        )
+
+    def forward(self, x):
+        top = self.top(x)
+        top = top * top.mean(2, keepdim=True)
+        low = self.low(F.adaptive_max_pool1d(self.left(top) + self.right(top), 50))
+        return self.out(F.interpolate(low, scale_factor=4) + top)
+
+
+def test_branches_and_upsampling_are_followed():
+    design = shape_filters(UNet(), smooth((8, 1, 200), (3,)))
+    assert [layer.stride for layer in design.layers] == [(1,), (1,), (1,), (4,), (1,)]
+    assert design.layers[1].penalty == design.layers[2].penalty != design.layers[0].penalty
+
+
+def test_layers_that_a_shape_would_harm_are_left_and_named():
+    patches, flat, collapsing = (
+        nn.Conv2d(1, 2, 4, 4),
+        nn.Conv2d(2, 2, (1, 5), padding=(0, 2)),
+        nn.Conv2d(2, 2, (8, 3)),
+    )
+    model = nn.Sequential(patches, flat, collapsing)
+    with pytest.warns(UserWarning, match="'0' cuts its input into patches.*'2' spans a whole axis"):
+        design = shape_filters(model, smooth((4, 1, 32, 64), (9, 2)))
+    assert design.names == ["1"] and design.layers[0].stride == (4, 4) and model[1].kernel_size[0] == 1
+    assert model[0] is patches and model[2] is collapsing
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "message"),
+    [
+        ([], {}, "no samples"),
+        ("folder", {}, "got str"),
+        (["a.wav"], {}, "no tensor or array"),
+        (torch.ones(2, 3, 40), {}, r"does not run on samples of size \(2, 3, 40\)"),
+        (torch.ones(2, 1, 40), {}, "constant"),
+        (torch.full((2, 1, 40), torch.nan), {}, "NaN"),
+        (torch.arange(80.0).view(2, 1, 40), {"radius": 2}, "larger radius"),
+        (torch.ones(2, 1, 40), {"dfmax": 0}, "dfmax"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(samples, options, message):
+    model = nn.Sequential(nn.Conv1d(1, 1, 3), nn.MaxPool1d(4), nn.Conv1d(1, 1, 3))
+    before = list(model)
+    with pytest.raises((ValueError, TypeError), match=message):
+        shape_filters(model, samples, **options)
+    assert list(model) == before and model.training and not model[0]._forward_pre_hooks
