@@ -1,6 +1,6 @@
 """Start-up, an epoch of `train`, and `predict`, on synthetic data of a usual size and of ten times that.
 
-Run `pytest bench/test_commands.py -s`. Each command is a process of its own, so that its peak memory is its own.
+Run `pytest bench/test_commands.py -s`. Each command runs as a process, for its peak memory.
 """
 
 import subprocess
@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from fsconv import training
 from fsconv.data.audio.synthetic import RATE, write_calls, write_survey
 
-# The kernel starts a child's peak memory at its parent's, so a small process stands between us and the command.
+# The kernel starts a child's peak memory at its parent's, so a small process starts the command.
 LAUNCH = """
 import resource, subprocess, sys
 subprocess.run([sys.executable, "-m", "fsconv", *sys.argv[1:]], check=True)
@@ -79,7 +79,7 @@ TRAINING = {
 @pytest.mark.parametrize("scale", [1, 10], ids=["usual", "tenfold"])
 @pytest.mark.parametrize("preset", TRAINING)
 def test_epoch(benchmark, monkeypatch, tmp_path, preset, scale):
-    """The network's share of an epoch: from each forward pass's start to the end of the optimiser's step."""
+    """The network's share of an epoch: from each forward pass to the end of its update."""
     write, options = TRAINING[preset]
     data, starts, ends = write(tmp_path / "data", scale), [], []
     build = training.Model.build

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import io
 import os
 import sys
 from collections.abc import Sequence
 
-from fsconv.cli import commands
 from fsconv.cli.parser import parse
 from fsconv.data.errors import InputError
 
@@ -15,6 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The exit status is 0, or 2 for bad input, or 130 after an interruption."""
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        from fsconv.cli import commands
+
+        _prepare_process()
         getattr(commands, arguments.pop("command"))(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
@@ -33,6 +37,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("interrupted; the same command goes on from where it can", 130)
     return 0
+
+
+def _prepare_process() -> None:
+    """Settings of the whole process, which the library leaves to its caller."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name that the terminal cannot show
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # glibc hands large blocks back as they are freed, and every step would fault its tensors in anew.
+        trim_threshold, mmap_max = -1, -4
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
 
 
 def _fail(message: str, status: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import fsconv
 from fsconv import training
+from fsconv.data.progress import counted
 
 
 def _show(text: object) -> None:
@@ -58,7 +59,7 @@ def held_out(model: Any) -> str:
         text += " (95% interval {:.1%} to {:.1%})".format(*held["interval"])
     if held["windows"] != held["segments"]:
         text += f", {held['window_accuracy']:.1%} of {held['windows']} windows"
-    return f"{text}; {held['groups']} groups; majority baseline {held['majority']:.1%}"
+    return f"{text}; {counted(held['groups'], 'group')}; majority baseline {held['majority']:.1%}"
 
 
 def shapes(out: str | Path, **arguments: Any) -> None:
@@ -78,8 +79,11 @@ def predict(out: str, **arguments: Any) -> None:
     done = training.predict(out=out, **arguments)
     for path, cause in done.skipped:
         _show(f"skipped {path}: {cause}")
-    files = f"{done.files - len(done.skipped)} files" + f" ({len(done.skipped)} skipped)" * bool(done.skipped)
-    _show(f"wrote {done.rows} rows for {files} to {out}; {done.windows / done.seconds:.0f} windows a second")
+    files = counted(done.files - len(done.skipped), "file") + f" ({len(done.skipped)} skipped)" * bool(
+        done.skipped
+    )
+    rate = f"{done.windows / done.seconds:.0f} windows a second"
+    _show(f"wrote {counted(done.rows, 'row')} for {files} to {out}; {rate}")
 
 
 def demo(out: str | None = None) -> None:

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from fsconv import __version__
 from fsconv.data.errors import InputError
-from fsconv.training.options import Evaluation, Prediction, Recipe, Run, Shaping, Training, flag, options
+from fsconv.training.options import (
+    Evaluation,
+    Prediction,
+    Recipe,
+    Run,
+    Shaping,
+    Training,
+    flag,
+    listed,
+    options,
+)
 from fsconv.training.presets import NAMES, preset_class
 
+_SWITCHES = ("--help", "--quiet", "--no-quiet")
 SUMMARIES = {
     "demo": "design shapes and train on synthetic calls, then time the network against masked layers",
     "info": "say what runs where, or describe a model file",
@@ -80,13 +92,18 @@ def _predict(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         "--out", required=True, metavar="TABLE", help="tab-separated if it ends in .tsv or .txt"
     )
     _add(parser, Prediction)
-    if len(argv) > 1 and not argv[1].startswith("-"):
+    # The model is the first argument that is neither an option nor an option's value.
+    for before, argument in itertools.pairwise(argv):
+        takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
+        if argument.startswith("-") or takes_value:
+            continue
         from fsconv.training.store import load
 
-        record = load(argv[1], "model", tensors=False)[0]
+        record = load(argument, "model", tensors=False)[0]
         kind = preset_class(record.get("preset", ""))
         saved = argparse.Namespace(**record.get("settings", {}))
         _add(parser.add_argument_group(f"{kind.name} models"), kind, saved, ["predict"])
+        return
 
 
 def _add(parser: Any, owner: type, defaults: object = None, stages: Collection[str] = ()) -> None:
@@ -120,5 +137,4 @@ class _Grid(argparse.Action):
         name, _, values = text.partition("=")
         if not values:
             raise InputError(f"{option_string} {text}: expected NAME=A,B, such as lr=1e-3,1e-4")
-        choices = [value.strip() for value in values.split("/" if "/" in values else ",")]
-        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | {name: choices})
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | {name: listed(values)})

@@ -49,3 +49,8 @@ def say(line: str) -> None:
     """A status line, above any bar."""
     if not _silent():
         tqdm.write(line, file=sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 file`, `2 files`, `3 classes`."""
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")

@@ -163,7 +163,10 @@ class TableWriter:
 
 def write_table(path: str | Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Write a whole table atomically."""
-    with atomic(path) as scratch, open(scratch, "w", encoding="utf-8", newline="") as file:
+    with (
+        atomic(path) as scratch,
+        open(scratch, "w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         writer = TableWriter(file, Path(path))
         for row in itertools.chain([header], rows):
             writer.write(row)

@@ -17,7 +17,7 @@ import torch
 from fsconv import __version__
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
-from fsconv.data.progress import say
+from fsconv.data.progress import counted, say
 from fsconv.shape import Shape
 from fsconv.training import store
 from fsconv.training.batches import Windows
@@ -84,12 +84,19 @@ class Corpus:
         if labelled and len(counts) < (1 if data.output == "multilabel" else 2):
             raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
         if joined := regroup(data.segments, run.group):
-            data.notes.append(f"{joined} groups were joined to others that hold an identical {unit}")
+            data.notes.append(
+                f"Identical {unit}s stay together, which joins {counted(joined, 'group')} to others."
+            )
         groups = len({segment.group for segment in data.segments})
         spread = Counter(label for label, _ in {(x, s.group) for s in data.segments for x in s.labels})
         if labelled and (lone := sorted(label for label, n in spread.items() if n == 1)):
-            data.notes.append(f"in one group only, so never both learnt and tested: {', '.join(lone)}")
-        say(f"read {len(data.segments)} {unit}s of {len(data.classes)} classes, in {groups} groups")
+            data.notes.append(f"In one group only, so never both learnt and tested: {', '.join(lone)}.")
+        sizes = (
+            counted(len(data.segments), unit),
+            counted(len(data.classes), "class"),
+            counted(groups, "group"),
+        )
+        say("read {} of {}, in {}".format(*sizes))
         for note in data.notes:
             say(f"note: {note}")
 

@@ -18,7 +18,7 @@ from fsconv.training.model import Model
 from fsconv.training.options import Evaluation, take
 from fsconv.training.plan import Grid, Plan, make_arms
 from fsconv.training.processes import choose_device, from_first, join, world
-from fsconv.training.report import Arm, Outcome, Report
+from fsconv.training.report import FILES, Arm, Outcome, Report
 from fsconv.training.splits import assign, divide, hold_out
 
 TUNING_SHARE = 0.2  # of the training folds, on which --tune judges its candidates
@@ -44,6 +44,10 @@ def evaluate(
     if max(run.only_folds, default=1) > run.folds:
         raise InputError(f"--only-folds goes past the {run.folds} folds")
     cache = writable(out, folder=True)
+    if not (out / "folds").exists() and (taken := [path for path in out.glob("*") if path.name in FILES]):
+        raise InputError(
+            "this is no earlier evaluation's file, and would be lost; choose another --out", taken[0]
+        )
     join(choose_device(run.device))
     with quietly(run.quiet):
         corpora: dict[str, Corpus] = {}
@@ -132,7 +136,7 @@ class Fold:
         every = 0 if tuning else self.run.score_every
         tested = source.digest(source.corpus.preset_for(plan), test)
         key = source.key(plan, tested, plan.settings_of("predict"), every)
-        path, checkpoint = self.folder / f"{key}.safetensors", self.folder / f".{key}"
+        path, checkpoint = self.folder / f"{key}.safetensors", self.folder / f"checkpoint-{key}"
         found = from_first(lambda: store.load(path, "fold") if path.exists() else None)
         if found:
             record, arrays = found[0], {name: tensor.numpy() for name, tensor in found[1].items()}

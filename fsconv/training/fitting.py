@@ -39,7 +39,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
             say("note: there are too few groups to hold any out, so no accuracy is measured")
         source = TrainingSet(corpus, segments, run.seed)
         model = source.untrained(plan)
-        checkpoint = out.with_name(f".{out.name}.{source.key(plan)}")
+        checkpoint = out.with_name(f"{out.name}.checkpoint-{source.key(plan)}")
         train_members(model, source, plan, checkpoint, "training")
         if model.training["diverged"]:
             drop_checkpoints(checkpoint)

@@ -39,6 +39,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def listed(text: str) -> list[str]:
+    """The items of `A,B`, or of `A/B` where the items hold commas themselves."""
+    return [item.strip() for item in text.split("/" if "/" in text else ",") if item.strip()]
+
+
 def checked(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """`values`, from the command line, JSON or Python, as the types of `owner`'s settings."""
     fields, hints, result = options(owner), typing.get_type_hints(owner), {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fsconv.data.errors import InputError
-from fsconv.training.options import Recipe, Shaping, checked, flag, options
+from fsconv.training.options import Recipe, Shaping, checked, flag, listed, options
 from fsconv.training.preset import Preset
 from fsconv.training.presets import preset_class
 
@@ -82,8 +82,7 @@ def make_arms(
     A setting that makes no difference to a filter, as DFMax to a box, doesn't multiply it.
     """
     if isinstance(filters, str):
-        # A comma starts a new entry, except inside a value: `shaped+band=300,8000,3x3` needs a slash.
-        filters = filters.split("/" if "/" in filters else ",")
+        filters = listed(filters)
     if both := {*map(_name, sweep)} & {*map(_name, tune)}:
         raise InputError(f"{flag(min(both))} cannot be both swept and tuned")
     arms = {}

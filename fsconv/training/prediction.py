@@ -3,214 +3,180 @@
 from __future__ import annotations
 
 import copy
-import hashlib
-import json
-import os
+import io
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
 from fsconv.data.errors import InputError
-from fsconv.data.files import find_files, write_json
-from fsconv.data.progress import progress, quietly, say
+from fsconv.data.files import find_files
+from fsconv.data.progress import counted, progress, quietly, say
 from fsconv.data.table import TableWriter, write_table
 from fsconv.training.corpus import Paths, as_paths, writable
+from fsconv.training.journal import Journal, size, stamp
 from fsconv.training.model import Model, load_model
 from fsconv.training.options import Prediction, take
 from fsconv.training.preset import Tally
 
-JOURNAL_VERSION = 1
-JOURNAL_SECONDS = 2.0
 _END = object()  # the tag that closes a file
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+
+
+class _Known(NamedTuple):
+    """The tag of a window that an earlier run scored."""
+
+    tag: Any
 
 
 @dataclass
 class Predicted:
-    """What `predict` did. Saved after a file, it is also the point to resume from."""
+    """What `predict` did."""
 
-    files: int = 0  # dealt with, the skipped ones included
-    rows: int = 0
-    windows: int = 0  # scored by this call
-    seconds: float = 0.0
-    skipped: list[tuple[str, str]] = field(default_factory=list)  # (path, cause)
-    size: int = 0  # of the output, in bytes
-    carry: dict[str, Any] = field(default_factory=dict)
+    files: int  # the skipped ones included
+    rows: int
+    skipped: list[tuple[str, str]]  # (path, cause)
+    windows: int  # scored by this call
+    seconds: float  # of reading, scoring and writing
 
 
 def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -> Predicted:
     """Score files and folders with a model file, into the table `out`. `options` are `fsconv predict`'s.
 
-    `out` is replaced only at the end. An interrupted call, made again, goes on after the last finished file.
+    `out` is replaced only at the end. An interrupted call, made again, goes on where it stopped.
     """
-    run, out = take(Prediction, options), Path(out)
+    run, out, given = take(Prediction, options), Path(out), as_paths(inputs)
     writable(out, folder=False)
     loaded = load_model(model, run.device, **options)
     loaded.combine = run.combine
     loaded.preset.check_output(out)
-    header = loaded.preset.header(loaded)
-    given = as_paths(inputs)
-    if out.exists() and any(path.exists() and out.samefile(path) for path in [Path(model), *given]):
-        raise InputError("--out is also an input, and would be lost", out)
-    ours = {out.resolve(), _skipped_list(out).resolve()}
-    files = [path for path in find_files(given, loaded.preset.suffixes) if path.resolve() not in ours]
-    if not files:
-        raise InputError(
-            f"no files ending in {', '.join(loaded.preset.suffixes)}", given[0] if given else None
-        )
-    with quietly(run.quiet):
-        settings = repr([_stamp(Path(model)), run.combine, sorted(options.items())])
-        return _Job(loaded, files, out, settings).run(header)
+    header = io.StringIO()
+    TableWriter(header, out).write(loaded.preset.header(loaded))
+    # A setting may name a file, such as the genome.
+    named = [Path(model), *(Path(v) for v in vars(loaded.preset).values() if isinstance(v, str))]
+    files = _inputs(given, loaded.preset.suffixes, out, header.getvalue(), named)
+    settings = [stamp(path) for path in named if path.is_file()], run.combine, sorted(options.items())
+    stamps = [stamp(path) for path in files]
+
+    start = time.perf_counter()
+    with quietly(run.quiet), Journal(out, settings, stamps, len(loaded.classes)) as journal:
+        if journal.mark.files or journal.known:
+            say(
+                f"resuming after {counted(journal.mark.files, 'file')} and {counted(journal.known, 'window')}"
+            )
+        if not journal.mark.table_bytes:
+            journal.table.write(header.getvalue())
+            journal.mark = replace(journal.mark, table_bytes=size(journal.table))
+        job = _Job(loaded, files, [max(length, 1) for _, length, _ in stamps], journal)
+        job.run(TableWriter(journal.table, out))
+        skipped = [(path, cause) for path, cause in journal.mark.skipped]
+        journal.finish(keep=len(skipped) < len(files))
+    if len(skipped) == len(files):
+        path, cause = skipped[0]
+        raise InputError(cause + " (and no other file could be read)" * (len(files) > 1), path)
+    if skipped:
+        write_table(_skipped_list(out), ["path", "cause"], skipped)
+    else:
+        _skipped_list(out).unlink(missing_ok=True)
+    return Predicted(len(files), journal.mark.rows, skipped, job.windows, time.perf_counter() - start)
 
 
 def _skipped_list(out: Path) -> Path:
     return out.with_name(f"{out.name}.skipped.csv")
 
 
-def _stamp(path: Path) -> tuple[str, int, int]:
-    """(name, size, time): a file that changed is scored again."""
-    try:
-        status = path.stat()
-    except OSError:
-        return str(path), 0, 0
-    return str(path), status.st_size, status.st_mtime_ns
+def _inputs(
+    given: Sequence[Path], suffixes: Sequence[str], out: Path, header: str, named: list[Path]
+) -> list[Path]:
+    """The files to score. An earlier output in one of the folders is none of them."""
+    found = find_files(given, suffixes)
+    ours = {out.resolve(), _skipped_list(out).resolve()}
+    files = [path for path in found if path.resolve() not in ours]
+    if out.exists():
+        with open(out, "rb") as file:
+            earlier = file.read(len(header.encode())) == header.encode()
+        if any(p.is_file() and out.samefile(p) for p in [*named, *(given if earlier else found)]):
+            raise InputError("--out is also an input, and would be lost", out)
+    if not files:
+        raise InputError(f"no files ending in {', '.join(suffixes)}", given[0] if given else None)
+    return files
 
 
 class _Job:
-    def __init__(self, model: Model, files: Sequence[Path], out: Path, settings: str):
-        self.model, self.files, self.out = model, files, out
-        target = out.resolve()
-        self.partial, self.journal = (
-            target.with_name(f".{target.name}.{end}") for end in ("partial", "journal")
-        )
-        self.stamps = [_stamp(path) for path in files]
-        # keys[n] names the settings and the first n files, so the files after those may come and go.
-        self.keys = [hashlib.sha256(settings.encode(errors="replace")).hexdigest()]
-        for stamp in self.stamps:
-            self.keys.append(hashlib.sha256(ascii((self.keys[-1], stamp)).encode()).hexdigest())
-        self.done = self._resume()
+    """One stream of windows runs through all the files, so that batches are full even if files are small."""
 
-    def _resume(self) -> Predicted:
-        try:
-            saved = json.loads(self.journal.read_text(encoding="utf-8"))
-            done = Predicted(**saved["done"])
-            same = saved["version"] == JOURNAL_VERSION and saved["key"] == self.keys[done.files]
-            if same and self.partial.stat().st_size >= done.size:
-                say(f"resuming after {done.files} of {len(self.files)} files")
-                done.windows, done.skipped = 0, [(path, cause) for path, cause in done.skipped]
-                return done
-        except (OSError, ValueError, LookupError, TypeError):
-            pass  # no journal, or none of use: start again
-        self.journal.unlink(missing_ok=True)
-        return Predicted()
-
-    def _save(self, file: TextIO, done: Predicted) -> None:
-        file.flush()
-        os.fsync(file.fileno())
-        write_json(
-            self.journal, {"version": JOURNAL_VERSION, "key": self.keys[done.files], "done": asdict(done)}
-        )
-
-    def run(self, header: Sequence[str]) -> Predicted:
-        start = time.perf_counter()
-        self.partial.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.partial, "a", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.truncate(self.done.size)
-            writer = TableWriter(file, self.out)
-            if not self.done.size:
-                writer.write(header)
-            self.done.size = _size(file)
-            try:
-                self._score(file, writer)
-            finally:
-                self._save(file, self.done)
-        done = self.done
-        if len(done.skipped) == len(self.files):
-            self._tidy()
-            path, cause = done.skipped[0]
-            others = f" (and none of the other {len(self.files) - 1} files could be read)" * (
-                len(self.files) > 1
-            )
-            raise InputError(cause + others, path)
-        os.replace(self.partial, self.out.resolve())
-        self._tidy()
-        if done.skipped:
-            write_table(_skipped_list(self.out), ["path", "cause"], done.skipped)
-        else:
-            _skipped_list(self.out).unlink(missing_ok=True)
-        done.seconds = time.perf_counter() - start
-        return done
-
-    def _tidy(self) -> None:
-        self.partial.unlink(missing_ok=True)
-        self.journal.unlink(missing_ok=True)
-
-    def _score(self, file: TextIO, writer: TableWriter) -> None:
-        preset, saved = self.model.preset, time.monotonic()
-        scored = self.model.stream(self._examples())
-        for path in self.files[self.done.files :]:
-            before = self.done
-            tally, own = Tally(before.rows, copy.deepcopy(before.carry)), _until_end(scored)
-            after = copy.copy(before)
-            try:
-                for row in preset.rows(self.model, path, own, tally):
-                    writer.write(row)
-                    tally.rows += 1
-                for _ in own:
-                    pass
-                after.rows, after.carry = tally.rows, tally.carry
-            except InputError as error:
-                if not preset.skips_bad_files:
-                    raise
-                for _ in own:
-                    pass
-                file.truncate(before.size)  # a file that breaks off half-way leaves no rows
-                after.skipped = [*before.skipped, (str(path), str(error).removeprefix(f"{path}: "))]
-            after.files, after.size, after.windows = before.files + 1, _size(file), self.windows
-            self.done = after  # one assignment, so that an interruption finds a whole record
-            if time.monotonic() - saved > JOURNAL_SECONDS:
-                self._save(file, after)
-                saved = time.monotonic()
-
-    def _examples(self) -> Iterator[tuple[Any, Any]]:
-        """Every remaining file's (tag, example), each file closed by `_END` or by its error."""
-        preset, first = self.model.preset, self.done.files
-        sizes = [max(size, 1) for _, size, _ in self.stamps]
+    def __init__(self, model: Model, files: Sequence[Path], sizes: Sequence[int], journal: Journal):
+        self.model, self.files, self.sizes, self.journal = model, files, sizes, journal
         self.windows = 0
-        style = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+
+    def run(self, writer: TableWriter) -> None:
+        preset, journal, first = self.model.preset, self.journal, self.journal.mark.files
+        done = sum(self.sizes[:first])
         with progress(
-            None, "scoring", total=sum(sizes), initial=sum(sizes[:first]), bar_format=style, miniters=0
+            None, "scoring", total=sum(self.sizes), initial=done, bar_format=_BAR, miniters=0
         ) as bar:
-            for number in range(first, len(self.files)):
-                path, left, end = self.files[number], float(sizes[number]), _END
+            scored = self.model.stream(self._examples(first, bar))
+            for path in self.files[first:]:
+                before, own = journal.mark, self._until_end(scored)
+                tally = Tally(before.rows, copy.deepcopy(before.carry))
                 try:
-                    expected = preset.count(path)
-                    for n, (tag, example) in enumerate(preset.scan(path), 1):
-                        self.windows += example is not None
-                        yield tag, example
-                        if n % 32 == 0:
-                            step = min(left, 32 * sizes[number] / expected) if expected else 0
-                            left -= step
-                            bar.set_postfix_str(
-                                f"file {number + 1}/{len(sizes)}, {self.windows} windows", False
-                            )
-                            bar.update(step)
+                    for row in preset.rows(self.model, path, own, tally):
+                        writer.write(row)
+                        tally.rows += 1
+                    _drain(own)
                 except InputError as error:
-                    end = error
-                yield end, None
-                bar.update(left)
+                    if not preset.skips_bad_files:
+                        raise
+                    with suppress(InputError):
+                        _drain(own)
+                    journal.table.truncate(before.table_bytes)  # a file that breaks off leaves no rows
+                    cause = str(error).removeprefix(str(path)).lstrip(":, ")
+                    journal.advance(before.rows, before.carry, [*before.skipped, (str(path), cause)])
+                else:
+                    journal.advance(tally.rows, tally.carry, before.skipped)
+
+    def _examples(self, first: int, bar: Any) -> Iterator[tuple[Any, Any]]:
+        """Every remaining file's (tag, example), each file closed by `_END` or by its error."""
+        preset = self.model.preset
+        for number in range(first, len(self.files)):
+            path, left, end = self.files[number], float(self.sizes[number]), _END
+            known = self.journal.known if number == first else 0
+            try:
+                expected = preset.count(path)
+                for n, (tag, example) in enumerate(preset.scan(path), 1):
+                    if example is not None and known:
+                        tag, example, known = _Known(tag), None, known - 1
+                    self.windows += example is not None
+                    yield tag, example
+                    if n % 32 == 0:
+                        step = min(left, 32 * self.sizes[number] / expected) if expected else 0
+                        left -= step
+                        bar.set_postfix_str(
+                            f"file {number + 1}/{len(self.files)}, {self.windows} windows", False
+                        )
+                        bar.update(step)
+            except InputError as error:
+                end = error
+            yield end, None
+            bar.update(left)
+
+    def _until_end(self, scored: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+        """One file's (tag, scores)."""
+        for tag, scores in scored:
+            if tag is _END:
+                return
+            if isinstance(tag, InputError):
+                raise tag
+            if isinstance(tag, _Known):
+                tag, scores = tag.tag, self.journal.recall()
+            elif scores is not None:
+                self.journal.remember(scores)
+            yield tag, scores
 
 
-def _until_end(scored: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-    for tag, scores in scored:
-        if tag is _END:
-            return
-        if isinstance(tag, InputError):
-            raise tag
-        yield tag, scores
-
-
-def _size(file: TextIO) -> int:
-    file.flush()
-    return os.fstat(file.fileno()).st_size
+def _drain(items: Iterator[Any]) -> None:
+    """Pass over what the preset left of a file, so that the next one starts at its own windows."""
+    for _ in items:
+        pass

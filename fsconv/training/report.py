@@ -20,6 +20,18 @@ from fsconv.training.preset import Preset
 from fsconv.training.splits import group_numbers
 
 VERSION = 1
+_TABLES = (
+    "summary",
+    "differences",
+    "classes",
+    "confusion",
+    "folds",
+    "epochs",
+    "scores",
+    "extra",
+    "detections",
+)
+FILES = {*(f"{name}.csv" for name in _TABLES), "report.json", "epochs.png", "confusion.png"}
 Table = list[dict[str, Any]]
 
 
@@ -220,6 +232,8 @@ class Report:
     def write(self, folder: Path) -> None:
         from fsconv.training import plots
 
+        for name in set(_TABLES) - {"scores", *self.tables}:
+            (folder / f"{name}.csv").unlink(missing_ok=True)  # an earlier run's, which would mislead
         for name, rows in self.tables.items():
             header = list(dict.fromkeys(key for row in rows for key in row)) or ["filter"]
             write_table(folder / f"{name}.csv", header, ([row.get(key) for key in header] for row in rows))

@@ -61,7 +61,7 @@ def test_from_files_to_answers(folder, capsys):
     assert "held out: 100.0% of 12 sequences right" in capsys.readouterr().out
     assert main(["info", "m"]) == 0
     assert "A, C" in capsys.readouterr().out
-    assert main(["predict", "m", "data", "--out", "scores.csv", "--quiet"]) == 0
+    assert main(["predict", "--out", "scores.csv", "--quiet", "m", "data"]) == 0
     with open("scores.csv") as file:
         assert [row["label"] for row in csv.DictReader(file)] == ["A"] * 30 + ["C"] * 30
     sweep = ["--sweep", "lr=0.01,0.001", "--sweep", "dfmax=3/5,7", "--only-folds", "1", "--epochs", "1"]

@@ -163,3 +163,10 @@ def test_impossible_runs_are_refused_at_once(run, tmp_path, options, message):
     with pytest.raises(InputError, match=message):
         run(**options)
     assert not shown("trained") and not (tmp_path / "out").exists()
+
+
+def test_a_users_file_in_the_output_folder_is_not_replaced(run, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/scores.csv").write_text("mine")
+    with pytest.raises(InputError, match="would be lost"):
+        run()

@@ -92,7 +92,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fit, tmp_path, examples,
     assert len(shown("trained")) == total  # no step was done twice
     losses = [[row["loss"] for row in m.training["history"][-1]] for m in (resumed, whole)]
     assert losses[0] == losses[1]
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.glob("*checkpoint*"))
 
 
 def test_a_crash_resumes_from_the_last_checkpoint_but_never_under_other_settings(fit, monkeypatch):

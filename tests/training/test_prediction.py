@@ -6,8 +6,8 @@ import pytest
 from toy_preset import Toy, after, labels, shown  # noqa: F401
 
 from fsconv.data.errors import InputError
+from fsconv.training import journal, predict, train
 from fsconv.training import model as model_module
-from fsconv.training import predict, prediction, train
 from fsconv.training.model import combine
 
 KINDS = ("slow", "middle", "fast")
@@ -75,16 +75,46 @@ def test_an_interrupted_run_keeps_the_old_output_and_resumes(score, tmp_path, mo
     assert not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.parametrize("change", ["input", "option"])
+@pytest.mark.parametrize("spent", [0, 2**24])
+def test_a_run_resumes_inside_a_long_file(score, tmp_path, monkeypatch, spent):
+    monkeypatch.setattr(journal, "SPENT_BYTES", spent)
+    (tmp_path / "in/1.txt").write_text("\n".join(f"{KINDS[n % 3]} {n}\nnone" for n in range(200)))
+    done, whole = score(digits=3)
+    for examples in (200, 300):
+        after(examples, stop)
+        with pytest.raises(KeyboardInterrupt):
+            score(digits=3)
+    again, resumed = score(digits=3)
+    assert resumed == whole
+    assert again.windows == done.windows - 160  # five batches of 32 had been scored
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_two_runs_cannot_write_one_output(score):
+    def second_run():
+        with pytest.raises(InputError, match="another run"):
+            score()
+
+    after(50, second_run)
+    assert len(score()[1]) == 120
+
+
+def test_an_earlier_output_among_the_inputs_is_replaced_and_a_users_file_is_not(score, tmp_path):
+    assert score(out="in/found.txt")[0].files == score(out="in/found.txt")[0].files == 6
+    with pytest.raises(InputError, match="also an input"):
+        score(out="in/0.txt")
+
+
+@pytest.mark.parametrize("change", ["input", "current input", "option"])
 def test_stale_work_is_not_resumed(score, tmp_path, change):
     after(75, stop)
     with pytest.raises(KeyboardInterrupt):
         score()
-    if change == "input":
-        (tmp_path / "in/0.txt").write_text("fast 1")
-    Toy.seen.clear()
+    if change != "option":
+        (tmp_path / ("in/0.txt" if change == "input" else "in/3.txt")).write_text("fast 1")
     done, rows = score(**{"digits": 2} if change == "option" else {})
-    assert len(shown("scan")) == 6 and len(rows) == done.rows == (101 if change == "input" else 120)
+    assert len(rows) == done.rows == (120 if change == "option" else 101)
+    assert done.windows == {"input": 101, "current input": 41, "option": 120}[change]
 
 
 def test_bad_jobs_lose_nothing(score, tmp_path, monkeypatch):
@@ -113,7 +143,7 @@ def test_memory_does_not_grow_with_a_file(score, tmp_path, monkeypatch):
         examples = ((None, np.full(16, 5, np.float32)) for _ in range(count))
         monkeypatch.setattr(Toy, "scan", lambda *_, examples=examples: examples)
         tracemalloc.start()
-        assert prediction.predict(tmp_path / "model", tmp_path / "in/0.txt", tmp_path / "o.csv").rows == count
+        assert predict(tmp_path / "model", tmp_path / "in/0.txt", tmp_path / "o.csv").rows == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 100_000  # keeping the examples would take 800 kB
