@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def reader_for(path: Path) -> Reader | None:
         head = file.read(8192)
     if re.search(r"begin\W?time\W+s\b", head.replace("_", " "), re.IGNORECASE) or ".selections." in path.name:
         return read_raven
-    if re.match(r"\s*-?[\d.,]+ *\t *-?[\d.,]+ *(\t|\n|$)", head):
+    if re.match(r"\s*-?\d[\d.,eE+-]* *\t *-?\d", head.replace('"', "")):
         return read_audacity
     return None
 
@@ -117,7 +118,7 @@ def read_audacity(path: Path, survey: Survey, label_column: str | None = None) -
     calls: list[tuple[int, Call]] = []
     with open_text(path) as file:
         for line, text in enumerate(file, 1):
-            cells = [cell.strip() for cell in text.split("\t")] + ["", ""]
+            cells = [cell.strip() for cell in [*next(csv.reader([text], delimiter="\t")), "", "", ""]]
             if not any(cells):
                 continue
             if cells[0] == "\\" and calls:
@@ -138,6 +139,10 @@ def _label_column(name: str | None) -> dict[str, tuple[str, ...]]:
 
 def _bounds(row: Row) -> tuple[float | None, float | None]:
     """A row's frequencies. Audacity writes -1 for one that is unknown, and some exporters 0 for both."""
+    if "," in row.get("start") + row.get("Begin Time (s)"):
+        for name in BOUNDS:
+            if "." in row.get(name):
+                raise row.error(f"the frequency {row[name]!r} is ambiguous beside times with decimal commas")
     low, high = (row.number(name) if row.get(name) else -1 for name in BOUNDS)
     if 0 < high < low:
         raise row.error(f"the low frequency, {low:g} Hz, is above the high one, {high:g} Hz")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,10 @@ class Call:
     high: float | None = field(default=None, compare=False)
     timed: bool = field(default=True, compare=False)  # False: somewhere in the file
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        # Labels that look alike are one class: macOS decomposes accents, and pasted text has odd spaces.
+        object.__setattr__(self, "label", " ".join(unicodedata.normalize("NFC", self.label).split()))
 
 
 @dataclass

@@ -18,6 +18,7 @@ from fsconv.data.audio.survey import Recording
 from fsconv.data.audio.windows import Cut, Cutter, Picker, picked, pieces, sliding
 from fsconv.data.dataset import Dataset, Output, Segment
 from fsconv.data.errors import InputError
+from fsconv.data.files import suffix
 from fsconv.data.progress import progress
 from fsconv.training import detection
 from fsconv.training.options import option
@@ -89,6 +90,7 @@ class SoundPreset(Preset):
         recordings = data.info["recordings"] = list(survey.recordings.values())
         spectrogram = self.default.with_band(*(self.band or self._covering_band(recordings)))
         detector = any(recording.complete for recording in recordings)
+        self._need_background(detector)
         self._read = {"spectrogram": asdict(spectrogram), "detector": detector}
         data.output = "multilabel" if detector else "softmax"
         data.notes += survey.notes
@@ -161,13 +163,22 @@ class SoundPreset(Preset):
 
     # Prediction
 
+    def check_output(self, out: Path) -> None:
+        if self.format is None and self.state["detector"] and suffix(out) == ".txt":
+            self.format = "raven"
+        if self.format == "raven" and suffix(out) != ".txt":
+            raise InputError("Raven opens selection tables that end in .txt; name --out so", out)
+
     def header(self, model: Model) -> Sequence[str]:
-        if not self.state["detector"] and (self._format != "files" or self.threshold is not None):
+        self._need_background(self.state["detector"])
+        return reports.header(self._format, model.classes)
+
+    def _need_background(self, detector: bool) -> None:
+        if not detector and (self.format in ("events", "raven") or self.threshold is not None):
             raise InputError(
-                "this model was trained without background, so it calls every window one of its classes "
+                "a model trained without background calls every window one of its classes, "
                 "and cannot report detections; train it with --annotated or --background"
             )
-        return reports.header(self._format, model.classes)
 
     @property
     def _format(self) -> str:
@@ -188,7 +199,7 @@ class SoundPreset(Preset):
         for at, window in windows:
             yield (at * step, min((at + self.window) * step, length)), window if window.any() else None
 
-    def count(self, path: Path) -> int:
+    def count(self, path: Path) -> int | None:
         return len(sliding(self.spectrogram.frames(Sound.open(path)), self.window))
 
     def rows(

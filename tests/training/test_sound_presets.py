@@ -1,0 +1,203 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+
+from fsconv import training
+from fsconv.data.audio import synthetic
+from fsconv.data.audio.layouts import read_survey
+from fsconv.data.dataset import Dataset
+from fsconv.data.errors import InputError
+from fsconv.training.presets.birdsong import Birdsong
+from fsconv.training.presets.wingbeat import Wingbeat
+
+SMALL = {"width": 0.125, "band": (1800, 5000), "lr": 3e-3, "dropout": 0, "quiet": True}
+
+
+def rows_of(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t" if path.suffix == ".txt" else ","))
+
+
+def read(preset, *paths):
+    data = Dataset()
+    preset.read([Path(path) for path in paths], data)
+    preset.fit(data.segments, None)
+    return data
+
+
+def write_sound(path, calls, seconds, rate=synthetic.RATE):
+    """(kind, start) calls in noise."""
+    samples = 0.005 * np.random.default_rng(len(path.name)).standard_normal(round(seconds * synthetic.RATE))
+    for kind, start in calls:
+        sound = 0.05 * synthetic.syllable(kind, 3200)
+        samples[round(start * synthetic.RATE) :][: len(sound)] += sound
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(path, soxr.resample(samples, synthetic.RATE, rate), rate)
+    return path
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    folder = synthetic.write_calls(tmp_path_factory.mktemp("calls"), recordings=8)
+    training.train(folder, "birdsong", folder / "model", epochs=20, **SMALL)
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def survey(tmp_path_factory):
+    return synthetic.write_survey(tmp_path_factory.mktemp("survey"), recordings=8, seconds=16)
+
+
+@pytest.fixture(scope="module")
+def detector(survey):
+    training.train(survey, "birdsong", survey / "model", annotated=True, holdout=0, epochs=16, **SMALL)
+    return survey / "model"
+
+
+def test_a_classifier_labels_files_of_any_format_and_names_bad_ones(classifier, tmp_path):
+    sounds = {"a.wav": 48000, "b.flac": 16000, "c.ogg": 44100, "d.mp3": 32000}
+    for (name, rate), kind in zip(sounds.items(), synthetic.KINDS, strict=True):
+        write_sound(tmp_path / "in" / name, [(kind, 4 + 0.27 * n) for n in range(4)], 10, rate)
+    soundfile.write(tmp_path / "in/silent.wav", np.zeros(9000), 8000)
+    soundfile.write(tmp_path / "in/tiny.wav", np.ones(9) / 2, 8000)
+    (tmp_path / "in/empty.wav").touch()
+    done = training.predict(classifier, tmp_path / "in", tmp_path / "out.csv", quiet=True)
+    expected = [*((kind, "ok") for kind in synthetic.KINDS), ("", "silent")]
+    assert [(row["label"], row["status"]) for row in rows_of(tmp_path / "out.csv")] == expected
+    assert [Path(path).name for path, _ in done.skipped] == ["empty.wav", "tiny.wav"]
+
+
+@pytest.mark.parametrize("options", [{"format": "events"}, {"format": "raven"}, {"threshold": 0.9}])
+def test_a_classifier_refuses_to_report_detections(classifier, tmp_path, options):
+    with pytest.raises(InputError, match="without background"):
+        training.predict(classifier, classifier.parent, tmp_path / "out.txt", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_detections_go_out_to_raven_and_come_back_in(detector, tmp_path):
+    write_sound(tmp_path / "a.wav", [("rising", 2)], 5)
+    write_sound(tmp_path / "b.wav", [], 3)
+    write_sound(tmp_path / "c.wav", [("warble", 1), ("falling", 13)], 15, rate=8000)
+    training.predict(detector, tmp_path, tmp_path / "found.txt", quiet=True)
+    rows = rows_of(tmp_path / "found.txt")
+    assert [(row["Selection"], row["Begin File"], row["label"]) for row in rows] == [
+        ("1", "a.wav", "rising"),
+        ("2", "c.wav", "warble"),
+        ("3", "c.wav", "falling"),
+    ]
+    before = [float(row["Begin Time (s)"]) - float(row["File Offset (s)"]) for row in rows]
+    assert before == pytest.approx([0, 8, 8], abs=1e-5)
+    assert float(rows[0]["High Freq (Hz)"]) > 4000 == float(rows[2]["High Freq (Hz)"])
+    calls = [call for recording in read_survey([tmp_path]).recordings.values() for call in recording.calls]
+    for call, middle in zip(calls, (2.1, 1.1, 13.1), strict=True):
+        assert middle - 0.7 < call.start < middle < call.end < middle + 0.7
+
+
+def test_a_detector_writes_events_or_files_as_csv(detector, tmp_path, capsys):
+    write_sound(tmp_path / "a.wav", [("rising", 1), ("warble", 3)], 5)
+    soundfile.write(tmp_path / "dead.wav", np.zeros(9000), 8000)
+    training.predict(detector, tmp_path, tmp_path / "out.csv")
+    assert [row["label"] for row in rows_of(tmp_path / "out.csv")] == ["rising", "warble"]
+    assert "dead.wav: silent" in capsys.readouterr().err
+    training.predict(detector, tmp_path, tmp_path / "out.csv", format="files")
+    assert [row["label"] for row in rows_of(tmp_path / "out.csv")] == ["rising;warble", ""]
+    with pytest.raises(InputError, match=r"\.txt"):
+        training.predict(detector, tmp_path, tmp_path / "out.csv", format="raven")
+
+
+def test_held_out_files_are_scanned_whole(detector, tmp_path):
+    preset, model = Birdsong(annotated=True), training.load_model(detector)
+    data = read(preset, synthetic.write_survey(tmp_path, seed=1, recordings=3))
+    figures = model.preset.summarise([model.preset.assess(model, data, data.segments)])
+    assert figures["calls"] == 30 and figures["recall"] > 0.8 and figures["precision"] > 0.8
+    assert figures["false_per_hour"] == pytest.approx(60 * figures["false_events"])
+
+
+def test_evaluate_reports_detection_figures(survey, tmp_path):
+    options = {**SMALL, "annotated": True, "folds": 2, "epochs": 1, "fraction": 0.05, "score_every": 0}
+    (row,) = training.evaluate(survey, "birdsong", tmp_path, "3x3", **options).tables["extra"]
+    assert row["calls"] == 64 and {"recall", "false_per_hour"} <= set(row)
+    assert {row["class"] for row in rows_of(tmp_path / "detections.csv")} == set(synthetic.KINDS)
+
+
+def test_files_with_no_table_are_never_background(survey, tmp_path):
+    for path in survey.glob("site0[12]*"):
+        shutil.copy(path, tmp_path)
+    next(tmp_path.glob("site02*.txt")).unlink()
+    data = read(Birdsong(annotated=True), tmp_path)
+    assert {segment.path.name for segment in data.segments} == {"site01.wav"}
+    assert data.output == "multilabel" and any(not segment.labels for segment in data.segments)
+    assert "site02.wav" in data.notes[0] and "unmarked time of 1 file" in data.notes[-1]
+
+
+def test_unmarked_time_is_background_only_on_request(survey, tmp_path):
+    assert read(Birdsong(), survey).output == "softmax"
+    quiet = write_sound(tmp_path / "wind.wav", [], 3)
+    data = read(Birdsong(background=(str(tmp_path),)), survey)
+    assert {segment.path for segment in data.segments if not segment.labels} == {quiet}
+
+
+@pytest.mark.parametrize("high", [300, 7000, 40000])
+def test_the_default_band_covers_the_marked_frequencies(tmp_path, high):
+    write_sound(tmp_path / "a.wav", [], 1, rate=96000)
+    (tmp_path / "a.txt").write_text(f"0.2\t0.3\tcall\n\\\t100\t{high}\n")
+    read(preset := Birdsong(), tmp_path)
+    assert preset.spectrogram.band[0] <= 100 and high <= preset.spectrogram.band[1] <= 1.2 * high
+
+
+def test_silent_and_short_recordings_are_kept_and_named(tmp_path):
+    write_sound(tmp_path / "owl/short.wav", [], 0.1)
+    soundfile.write(tmp_path / "owl/silent.wav", np.zeros(44100), 44100)
+    data = read(preset := Birdsong(), tmp_path)
+    assert "silent.wav" in data.notes[-2] and "short.wav" in data.notes[-1]
+    batch = preset.collate([preset.example(segment, 0, None) for segment in data.segments])
+    assert batch.shape == (2, 1, 256, 46) and np.isfinite(batch).all()
+
+
+def test_a_narrow_band_is_refused_before_any_file_is_read(tmp_path):
+    with pytest.raises(InputError, match="too narrow"):
+        training.train(tmp_path, "birdsong", tmp_path / "model", band=(4000, 4100))
+
+
+def test_wingbeats_are_picked_out_from_louder_knocks(tmp_path):
+    rng, time = np.random.default_rng(0), np.arange(16 * 8000) / 8000
+    samples = rng.standard_normal(len(time)) * np.where((time < 8) & (time % 1 < 0.3), 0.2, 0.003)
+    samples += sum(0.005 * np.sin(2 * np.pi * 500 * n * time) for n in (1, 2, 3)) * (time > 8)
+    (tmp_path / "gnat").mkdir()
+    soundfile.write(tmp_path / "gnat/a.wav", samples, 8000)
+    (segment,) = read(preset := Wingbeat(), tmp_path).segments
+    scanned = list(preset.scan(segment.path))
+    assert len(scanned) == 10 and all(end > 8 for (_, end), _ in scanned)
+    for at, (_, window) in enumerate(scanned):  # predict sees what training saw
+        assert window.shape == (307, 49)
+        np.testing.assert_array_equal(window, preset.example(segment, at, None))
+
+
+def designed(preset, path):
+    data = read(preset, path)
+    return preset.design(preset.correlation(data.segments), preset.dfmax).shapes
+
+
+def test_bird_song_gives_tall_shapes_early_and_wide_ones_late(data_dir):
+    frames = [shape.kernel_size for shape in designed(Birdsong(), data_dir / "birdsong-nips4b")]
+    assert all(height > width > 1 for height, width in frames[:3])
+    assert all(height < width for height, width in frames[-2:])
+
+
+def test_wingbeats_give_flat_shapes_early_and_reach_the_next_harmonic_late(data_dir):
+    shapes = designed(Wingbeat(), data_dir / "wingbeats-abuzz")
+    assert all(height <= min(5, width) for height, width in (shape.kernel_size for shape in shapes[:5]))
+    for shape, stride in zip(shapes[5:], (4, 8, 8), strict=True):
+        reach = (shape.kernel_size[0] // 2) * stride * 8000 / 1024
+        assert 250 <= reach <= 1000  # Hz: the range of the fundamentals
+
+
+def test_no_marked_event_is_dropped(data_dir):
+    table = data_dir / "birdsong-nips4b/events.csv"
+    distinct = {(row["path"], row["label"], row["start"], row["end"]) for row in rows_of(table)}
+    assert len(read(Birdsong(), table).segments) == len(distinct) > 2000
