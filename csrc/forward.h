@@ -10,8 +10,7 @@ struct Tile {
   int rows;
 };
 
-// One panel's share of the reduction, small enough to stay in L1 while tiles pass over it. Summing in such
-// pieces also keeps rounding errors down.
+// One panel's share of the reduction, small enough to stay in the cache while tiles pass over it.
 struct Piece {
   const float* x;
   const float* weights;  // of the first tap and step
@@ -23,6 +22,9 @@ struct Piece {
   Index tap_size, width;
   bool relu;
 };
+
+// Rounding errors grow with the length of a sum, so after this many steps the next tap starts a new one.
+constexpr Index kChainSteps = 80;
 
 template <int kRows, int kVectors, Lanes kKind>
 struct ForwardTile {
@@ -40,10 +42,27 @@ struct ForwardTile {
       __builtin_prefetch(piece.out + tile.out[i], 1);
     }
     Vec sums[kRows][kVectors] = {};
+    alignas(64) float totals[kRows][kVectors][kLanes];
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kVectors; ++j) store(totals[i][j], Vec{});
+    }
+    Index pending = 0;
     const Index step = kKind == Lanes::outputs ? 1 : piece.step;
     const float* weights = piece.weights;
     for (Index t = piece.taps.begin; t < piece.taps.end; ++t, weights += piece.tap_size) {
       if (!tile.live[t]) continue;
+      if (pending >= kChainSteps * step) {
+        asm volatile("" : : "r"(totals) : "memory");  // the totals stay in memory, and the sums in registers
+        FSCONV_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          FSCONV_UNROLL
+          for (int j = 0; j < kVectors; ++j) store(totals[i][j], load(totals[i][j]) + std::exchange(sums[i][j], Vec{}));
+        }
+        pending = 0;
+      }
+      pending += piece.length;
       const float* b = weights;
       Index k = piece.shifts[t];
       const Index end = k + piece.length;
@@ -59,12 +78,12 @@ struct ForwardTile {
       float* out = piece.out + tile.out[i];
       const float* start = bias ? bias : out;
       if constexpr (kKind == Lanes::inputs) {
-        const float value = sum_lanes(sums[i][0]) + *start;
+        const float value = sum_lanes(sums[i][0] + load(totals[i][0])) + *start;
         *out = rectify ? relu(value) : value;
       } else {
         FSCONV_UNROLL
         for (int j = 0; j < kVectors; ++j) {
-          const Vec value = sums[i][j] + load(start + j * kLanes);
+          const Vec value = sums[i][j] + load(totals[i][j]) + load(start + j * kLanes);
           store(out + j * kLanes, rectify ? relu(value) : value);
         }
       }
@@ -88,8 +107,9 @@ class Forward {
   }
 
  private:
-  static constexpr int kRunTiles = 24;  // tiles that pass over a piece together; their inputs stay in L2
-  static constexpr Index kPieceSteps = 288;
+  static constexpr int kRunTiles = 48;  // tiles that pass over a piece together; their inputs stay in the cache
+  static constexpr Index kPieceSteps = 2048, kMostDepth = 256;
+  static constexpr Index kSlabPixels = 4096, kSlabFloats = 1 << 17, kTaskChannels = 128;
 
   struct Worker {
     Scratch out, pooling[2], live;
@@ -132,13 +152,12 @@ class Forward {
       shifts_[t] = x.offset(0, axes_[0].taps[t].shift, axes_[1].taps[t].shift, axes_[2].taps[t].shift);
     }
 
-    // Long reductions can afford slabs beyond L2, whose border pixels then fill whole tiles.
+    // Large slabs fill whole tiles with their border pixels; they shrink only to give every thread work.
     const View out = problem_.out.slice(kBatch, images);
     const Index window = product(problem_.pool), pixels = out.pixels() * window;
-    const Index slab_floats = layout_.taps * layout_.depth >= 512 ? 1 << 17 : 1 << 15;
-    const Index wanted = threads_ == 1 ? 1 : 6 * threads_;
-    Index channels = std::min<Index>(128, layout_.panels() * layout_.span);
-    Index slab_pixels = std::min<Index>({2048, slab_floats / channels, pixels});
+    const Index wanted = threads_ == 1 ? 1 : 8 * threads_;
+    Index channels = std::min<Index>(kTaskChannels, layout_.panels() * layout_.span);
+    Index slab_pixels = std::min<Index>({kSlabPixels, kSlabFloats / channels, pixels});
     auto tasks = [&] { return ceil_div(pixels, slab_pixels) * ceil_div(layout_.panels() * layout_.span, channels); };
     while (tasks() < wanted && channels >= 4 * layout_.width) channels /= 2;
     while (tasks() < wanted && slab_pixels >= 192) slab_pixels = ceil_div(slab_pixels, 2);
@@ -237,8 +256,8 @@ class Forward {
 
   void run_tiles(Task& task) const {
     const Layout& layout = layout_;
-    const Index depth_parts = ceil_div(layout.depth, kPieceSteps);
-    const Index tap_parts = ceil_div(layout.taps, std::max<Index>(1, kPieceSteps / layout.depth));
+    const Index depth_parts = ceil_div(layout.depth, kMostDepth);
+    const Index tap_parts = ceil_div(layout.taps, std::max<Index>(1, kPieceSteps / ceil_div(layout.depth, depth_parts)));
     const Index pieces = depth_parts * tap_parts;
     Piece piece;
     piece.shifts = shifts_.data();

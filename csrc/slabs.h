@@ -96,6 +96,9 @@ struct AxisTaps {
       const auto [phase, begin] = edges[i - 1];
       if (phase == edges[i].first && begin < edges[i].second) stretches.push_back({phase, {begin, edges[i].second}});
     }
+    // The longest streams the input in from memory; the borders then find it in the cache.
+    auto shorter = [](const Stretch& a, const Stretch& b) { return a.q.size() < b.q.size(); };
+    std::swap(stretches.front(), *std::max_element(stretches.begin(), stretches.end(), shorter));
   }
 
   // The q of the outputs in `range` that have this phase.

@@ -48,15 +48,18 @@ struct GradientTile {
   }
 };
 
-// Adds up `count` rows of floats, a whole number of vectors wide, into doubles.
+// Adds up `count` rows of floats, a whole number of vectors wide.
 void add_rows(const float* rows, Index count, Index width, double* sums) {
-  constexpr Index kBatchRows = 16;  // few enough that summing them as floats loses nothing to speak of
-  for (Index first = 0; first < count; first += kBatchRows)
+  typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8), may_alias));
+  constexpr Index kRun = 32;  // in two halves, each short enough to sum as floats
+  for (Index first = 0; first < count; first += kRun)
     for (Index c = 0; c < width; c += kLanes) {
-      Vec sum{};
-      for (Index i = first; i < std::min(count, first + kBatchRows); ++i) sum += load(rows + i * width + c);
-      FSCONV_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) sums[c + lane] += sum[lane];
+      const float* row = rows + first * width + c;
+      Vec even{}, odd{};
+      Index left = std::min(count - first, kRun);
+      for (; left > 1; left -= 2, row += 2 * width) even += load(row), odd += load(row + width);
+      if (left) even += load(row);
+      *reinterpret_cast<Doubles*>(sums + c) += __builtin_convertvector(even + odd, Doubles);
     }
 }
 
@@ -69,6 +72,31 @@ void add_copies(T* first, Index count, Index copies, Index stride) {
   }
 }
 
+// Asks for the cache lines of some feature maps a few at a time, so that they arrive during other work.
+class Prefetcher {
+ public:
+  Prefetcher(const View& maps, Index turns) : row_(static_cast<const char*>(maps.data)) {
+    const Index item = size_of(maps.dtype), channels = maps.size[kGroup] * maps.size[kChannel];
+    const bool planar = maps.stride[kWidth] == 1;
+    const Index pixels = planar ? maps.area() : maps.pixels();
+    rows_ = planar ? channels : pixels;
+    bytes_ = (planar ? pixels : channels) * item;
+    pitch_ = maps.stride[planar ? kChannel : kWidth] * item;
+    per_turn_ = std::min<Index>(64, ceil_div(rows_ * ceil_div(bytes_, 64), turns));
+  }
+
+  FSCONV_INLINE void turn() {
+    for (Index i = per_turn_; i && rows_; --i) {
+      __builtin_prefetch(row_ + at_, 0, 2);
+      if ((at_ += 64) >= bytes_) at_ = 0, row_ += pitch_, --rows_;
+    }
+  }
+
+ private:
+  const char* row_;
+  Index rows_, bytes_, pitch_, per_turn_, at_ = 0;
+};
+
 class WeightGrad {
  public:
   WeightGrad(const WeightGradient& problem, const Geometry& geometry, int threads)
@@ -76,7 +104,7 @@ class WeightGrad {
         geometry_(geometry),
         layout_(problem.weight_out),
         threads_(threads_for(layout_.operations(problem.grad.pixels() + 8), threads)),
-        slab_pixels_(std::max<Index>(128, kPanelFloats / layout_.width)),
+        slab_pixels_(layout_.x.pixel >= 256 ? 256 : 512),
         workers_(threads_) {
     // Tasks that split the channels each read the whole input; tasks that split the pixels each need a copy
     // of the sums.
@@ -89,14 +117,17 @@ class WeightGrad {
   }
 
   void run() {
-    for_each_chunk(problem_.x, layout_.x, threads_, [&](Range images, const View& x) {
+    // Pixels a multiple of 2 kB apart fall into too few cache sets; for a wide layer a padded copy is cheaper.
+    Pitch pitch = layout_.x;
+    if (pitch.pixel % 512 == 0 && layout_.lanes == Lanes::outputs && layout_.inner >= 128) pitch.pixel += 16;
+    for_each_chunk(problem_.x, pitch, threads_, [&](Range images, const View& x) {
       const View grad = problem_.grad.slice(kBatch, images);
       const Slabs slabs(grad, slab_pixels_);
       parallel_for(copies_ * parts_, threads_, [&](Index task, int worker) {
         const Index copy = task / parts_;
         const Range panels = share(layout_.panels(), parts_, task % parts_), mine = share(slabs.count(), copies_, copy);
         if (images.begin == 0) std::fill(sums(copy, panels.begin), sums(copy, panels.end), 0.0f);
-        for (Index i = mine.begin; i < mine.end; ++i) add_slab(x, grad, slabs[i], copy, panels, workers_[worker]);
+        for (Index i = mine.begin; i < mine.end; ++i) add_slab(x, grad, slabs[i], slabs[std::min(i + 1, slabs.count() - 1)], copy, panels, workers_[worker]);
       });
     });
     const Index panels = layout_.panels();
@@ -105,8 +136,8 @@ class WeightGrad {
   }
 
  private:
-  static constexpr Index kPanelFloats = 5120;  // of a slab's gradient, which stays in L1
-  static constexpr Index kPartChannels = 64;
+  static constexpr Index kPartChannels = 64;  // of the gradient, in one task
+  static constexpr Index kBandTiles = 8;      // whose input channels stay in L2 while the task's panels pass
 
   struct Worker {
     Scratch grad, taps;
@@ -139,38 +170,67 @@ class WeightGrad {
     return pixels;
   }
 
-  void add_slab(const View& x, const View& grad, const Box& box, Index copy_index, Range panels, Worker& worker) {
+  // The part of `maps` that a run of panels covers, or more.
+  View part(const View& maps, Range panels) const {
+    const Index blocks = layout_.blocks, first = panels.begin / blocks, last = (panels.end - 1) / blocks;
+    const Range some = first == last ? Range{panels.begin % blocks, (panels.end - 1) % blocks + 1} : Range{0, blocks};
+    return layout_.part(maps, {first, last + 1}, some);
+  }
+
+  // Copies one panel's channels of a slab of the gradient to [pixel][width].
+  void pack(const View& slab, Index panel, float* packed) const {
+    View source = layout_.part(slab, panel);
+    const Index width = layout_.width;
+    if (layout_.lanes == Lanes::inputs) {  // every lane gets the one channel
+      source.size[kChannel] = width;
+      source.stride[kChannel] = 0;
+    }
+    if (source.size[kChannel] < width) std::fill_n(packed, slab.pixels() * width, 0.0f);
+    copy(pixel_major(packed, source, {0, 1, width}), source);
+  }
+
+  // The inputs that are new to a slab are those that its furthest tap reads.
+  Box new_inputs(Box box) const {
+    const Triple& furthest = *std::max_element(geometry_.offsets.begin(), geometry_.offsets.end());
+    for (int i = 0; i < 3; ++i) {
+      const Index size = problem_.x.space()[i], stride = geometry_.stride[i], length = std::min(size, box[i + 1].size() * stride);
+      const Index begin = std::clamp<Index>(box[i + 1].begin * stride + furthest[i], 0, size - length);
+      box[i + 1] = {begin, begin + length};
+    }
+    return box;
+  }
+
+  void add_slab(const View& x, const View& grad, const Box& box, const Box& next, Index copy, Range panels, Worker& worker) {
     const Layout& layout = layout_;
-    const Index width = layout.width, count = volume(box);
+    const Index width = layout.width, panel_floats = volume(box) * width;
     const View slab = crop(grad, box);
-    View packed = pixel_major(worker.grad.get(count * width), slab, {0, 1, width});
-    TapPixels* taps = worker.taps.get<TapPixels>(layout.taps);
+    const View packed = pixel_major(worker.grad.get(panels.size() * panel_floats), slab, {0, 1, width});
+    auto panel_grad = [&](Index panel) { return packed.floats() + (panel - panels.begin) * panel_floats; };
+    for (Index panel = panels.begin; panel < panels.end; ++panel) {
+      pack(slab, panel, panel_grad(panel));
+      add_rows(panel_grad(panel), volume(box), width, bias_sums(copy, panel));
+    }
+    TapPixels* const taps = worker.taps.get<TapPixels>(layout.taps);
     for (Index t = 0; t < layout.taps; ++t) taps[t] = tap_pixels(geometry_.offsets[t], x, packed, box);
 
-    const Index tiles = ceil_div(layout.depth, rows_for(layout.vectors));
-    for (Index panel = panels.begin; panel < panels.end; ++panel) {
-      View source = layout.part(slab, panel);
-      if (layout.lanes == Lanes::inputs) {  // every lane gets the one channel
-        source.size[kChannel] = width;
-        source.stride[kChannel] = 0;
-      }
-      if (source.size[kChannel] < width) std::fill_n(packed.floats(), count * width, 0.0f);
-      packed.size = source.size;
-      copy(packed, source);
-      add_rows(packed.floats(), count, width, bias_sums(copy_index, panel));
-
-      const Index block = panel % layout.blocks;
-      const auto* kernels = TileTable<GradientTile>::find(layout.lanes, layout.vectors_in(block));
-      const float* channels = x.floats() + layout.x_offset(panel / layout.blocks, block);
-      for (Index tile = 0; tile < tiles; ++tile) {
-        const Range rows = share(layout.depth, tiles, tile);
-        float* out = sums(copy_index, panel) + rows.begin * width;
-        for (Index t = 0; t < layout.taps; ++t, out += layout.depth * width) {
-          if (!taps[t].loops[0].count) continue;
-          kernels[rows.size() - 1](taps[t], channels + rows.begin * layout.step, layout.step, packed.floats(), out, width);
+    const Index tiles = ceil_div(layout.depth, rows_for(layout.vectors)), turns = tiles * panels.size() * layout.taps;
+    Prefetcher grad_ahead(part(crop(grad, next), panels), turns), x_ahead(crop(x, new_inputs(next)), turns);
+    for (Index first = 0; first < tiles; first += kBandTiles)
+      for (Index panel = panels.begin; panel < panels.end; ++panel) {
+        const Index block = panel % layout.blocks;
+        const auto* kernels = TileTable<GradientTile>::find(layout.lanes, layout.vectors_in(block));
+        const float* channels = x.floats() + layout.x_offset(panel / layout.blocks, block);
+        for (Index tile = first; tile < std::min(tiles, first + kBandTiles); ++tile) {
+          const Range rows = share(layout.depth, tiles, tile);
+          float* out = sums(copy, panel) + rows.begin * width;
+          for (Index t = 0; t < layout.taps; ++t, out += layout.depth * width) {
+            grad_ahead.turn();
+            x_ahead.turn();
+            if (!taps[t].loops[0].count) continue;
+            kernels[rows.size() - 1](taps[t], channels + rows.begin * layout.step, layout.step, panel_grad(panel), out, width);
+          }
         }
       }
-    }
   }
 
   void deliver(Index panel) {
@@ -189,7 +249,7 @@ class WeightGrad {
   const Geometry& geometry_;
   const Layout layout_;
   const int threads_;
-  const Index slab_pixels_;
+  const Index slab_pixels_;  // bounds the length of a float sum, and the input that must stay in L2
   std::vector<Worker> workers_;
   Index copies_, parts_;
   Scratch scratch_;
