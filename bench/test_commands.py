@@ -97,9 +97,7 @@ def test_epoch(benchmark, monkeypatch, tmp_path, preset, scale):
     share = sum(end - start for start, end in zip(starts, ends, strict=True)) / epoch
     benchmark.extra_info.update(epoch=epoch, network_share=share)
     whole = benchmark.stats["median"]
-    print(
-        f"\n{preset}: {len(ends)} steps in {epoch:.2f} s, {share:.1%} in the network; all of train {whole:.1f} s"
-    )
+    print(f"\n{preset}: {len(ends)} steps in {epoch:.2f} s, {share:.1%} in the network; in all {whole:.1f} s")
 
 
 @pytest.mark.parametrize("scale", [1, 10], ids=["usual", "tenfold"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ from fsconv.cli import commands
 from fsconv.data.audio.synthetic import write_calls
 from fsconv.training.speed import time_against_masked
 
-EPOCHS, BATCH = 6, 20
+EPOCHS, BATCH = 10, 20
 
 
 def run(out: str | None) -> None:
@@ -34,6 +35,11 @@ def run(out: str | None) -> None:
             w for path in sorted(calls.rglob("*.wav")) for _, w in model.preset.scan(path) if w is not None
         )
         inputs = model.inputs([next(windows) for _ in range(BATCH)])
+    taps, cells = sum(map(len, model.shapes)), sum(math.prod(shape.kernel_size) for shape in model.shapes)
+    print(
+        f"the shapes have {taps} taps; masked dense layers compute all {cells} cells of their frames",
+        flush=True,
+    )
     ours, masked = time_against_masked(model.nets[0], inputs)
     where = (
         torch.cuda.get_device_name(model.device) if inputs.is_cuda else f"{torch.get_num_threads()} threads"

@@ -92,7 +92,7 @@ class Dataset:
             path,
             columns or {},
             info,
-            hashlib.sha256(np.ascontiguousarray(data)).digest()[:12],
+            hashlib.sha256(data.tobytes()).digest()[:12],
             self._cache,
             self._cache.add(data),
         )

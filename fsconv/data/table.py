@@ -5,12 +5,13 @@ from __future__ import annotations
 import csv
 import itertools
 import math
-import numbers
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
+
+import numpy as np
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import atomic, open_text, suffix
@@ -114,7 +115,7 @@ def _find_header(file: TextIO, path: Path, required: Columns) -> tuple[int, str,
     for line, text in enumerate(itertools.islice(file, HEADER_WITHIN), 1):
         for separator in sorted(SEPARATORS, key=text.count, reverse=True):
             try:
-                names = next(_reader([text], separator), [])
+                names: list[str] = next(_reader([text], separator), [])
             except csv.Error:
                 continue
             keys = [column_key(name[:200]) for name in names]
@@ -139,8 +140,9 @@ def _cell(value: object) -> str:
         return f"'{value}" if risky and not re.fullmatch(r"[+-]\d*\.?\d*", value) else value
     if value is None or value != value:
         return ""
-    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
-        return repr(round(float(value), 6)) if abs(value) >= 0.1 else f"{float(value):.6g}"
+    if isinstance(value, (float, np.floating)):
+        number = float(value)
+        return repr(round(number, 6)) if abs(number) >= 0.1 else f"{number:.6g}"
     return _cell(str(value))
 
 

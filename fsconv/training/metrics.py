@@ -25,14 +25,16 @@ class Scored:
 
     @staticmethod
     def join(parts: Sequence[Scored]) -> Scored:
-        arrays = (np.concatenate([getattr(part, n) for part in parts]) for n in ("scores", "truth", "owner"))
-        return Scored(*arrays, parts[0].output)  # type: ignore[call-arg]
+        scores, truth, owner = zip(*((part.scores, part.truth, part.owner) for part in parts), strict=True)
+        return Scored(np.concatenate(scores), np.concatenate(truth), np.concatenate(owner), parts[0].output)
 
     def where(self, chosen: np.ndarray) -> Scored:
         return Scored(self.scores[chosen], self.truth[chosen], self.owner[chosen], self.output)
 
     def by_segment(self, preset: Preset) -> Scored:
         starts = np.flatnonzero(np.diff(self.owner, prepend=-1))
+        if len(starts) == len(self.owner):  # a window each: nothing to pool
+            return self
         scores = np.array([preset.pool(part, self.output) for part in np.split(self.scores, starts[1:])])
         return Scored(scores, np.logical_or.reduceat(self.truth, starts), self.owner[starts], self.output)
 

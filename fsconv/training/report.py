@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -225,7 +226,7 @@ class Report:
             for outcome in arm.outcomes:
                 scored = outcome.scored().by_segment(arm.preset)
                 for owner, called, scores in zip(scored.owner, scored.called, scored.scores, strict=True):
-                    segment, names = self.data.segments[owner], np.compress(called, self.data.classes)
+                    segment, names = self.data.segments[owner], itertools.compress(self.data.classes, called)
                     about = [segment.name, segment.group, ";".join(segment.labels), ";".join(names)]
                     yield [arm.name, outcome.fold, outcome.seed, *about, *scores.tolist()]
 

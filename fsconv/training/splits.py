@@ -88,8 +88,8 @@ def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list
     if share == 0:
         return list(segments), []
     parts, groups = assign(segments, (1 - share, share), seed), group_numbers(segments)
-    learnable = {label for i in np.flatnonzero(parts == 0) for label in segments[i].labels or [""]}
-    for i in np.flatnonzero(parts):
+    learnable = {label for i in np.flatnonzero(parts == 0).tolist() for label in segments[i].labels or [""]}
+    for i in np.flatnonzero(parts).tolist():
         if parts[i] and not learnable.issuperset(segments[i].labels or [""]):  # no class may leave training
             parts[groups == groups[i]] = 0
             learnable.update(segments[i].labels or [""])
@@ -98,6 +98,6 @@ def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list
 
 def divide(segments: Sequence[Segment], parts: np.ndarray, part: int) -> tuple[list[Segment], list[Segment]]:
     """(the segments outside `part`, those in it)."""
-    return [segments[i] for i in np.flatnonzero(parts != part)], [
-        segments[i] for i in np.flatnonzero(parts == part)
+    return [segments[i] for i in np.flatnonzero(parts != part).tolist()], [
+        segments[i] for i in np.flatnonzero(parts == part).tolist()
     ]
