@@ -11,7 +11,7 @@ from fsconv.data.dna.record import Record
 from fsconv.data.dna.sequences import read_fasta, read_sequence_table
 from fsconv.data.dna.vcf import check_vcf, read_vcf
 from fsconv.data.errors import InputError
-from fsconv.data.files import suffix
+from fsconv.data.files import open_text, suffix
 
 FASTA = (".fasta", ".fa", ".fna", ".fas", ".fsa", ".ffn")
 TABLES = (".csv", ".tsv")
@@ -42,6 +42,22 @@ def read_records(
     if kind in BED:
         return read_bed(path, _needed(genome, path), size, label)
     raise InputError(f"its name must tell the format: {', '.join(SUFFIXES)}, each with or without .gz", path)
+
+
+def estimate_windows(path: Path, size: int) -> int | None:
+    """Roughly how many windows a file gives, from one quick pass over its text."""
+    kind = suffix(path)
+    if kind == ".bcf" or kind not in SUFFIXES:
+        return None
+    records = characters = 0
+    with open_text(path) as file:
+        while chunk := file.read(2**20):
+            records += chunk.count(">" if kind in FASTA else "\n")
+            characters += len(chunk)
+    if kind in SITES:
+        return records * (2 if kind in VCF else 1)
+    # Headers and line ends are no bases, so go by the text's length only where sequences are clearly long.
+    return characters // size if characters > 2 * size * records else records
 
 
 def _needed(genome: Genome | None, path: Path) -> Genome:

@@ -69,7 +69,7 @@ def _variants(path: Path) -> Iterator[tuple[int | None, pysam.VariantRecord]]:
             file = pysam.VariantFile(raw, drop_samples=True)  # type: ignore[arg-type]
         except (ValueError, OSError):
             cause = "not a whole VCF file: it must start with ##fileformat=VCF, and have a #CHROM line"
-            raise InputError(f"{cause} with tabs between the names", path) from None
+            raise InputError(f"{cause} with tabs and no spaces", path) from None
         lines, passed = text_lines(path), 0  # read only as far as the last failure
         try:
             for line in itertools.count((header or 0) + 1):

@@ -18,7 +18,7 @@ from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.kmers import looks_stranded
 from fsconv.data.dna.labelled import order_classes, read_labelled
 from fsconv.data.dna.record import OK
-from fsconv.data.dna.source import SITES, SUFFIXES, check_sites, read_records
+from fsconv.data.dna.source import SITES, SUFFIXES, check_sites, estimate_windows, read_records
 from fsconv.data.files import suffix
 from fsconv.data.progress import say
 from fsconv.training.options import Recipe, option
@@ -42,7 +42,7 @@ class Gene(Preset):
     """DNA from a FASTA file per class, a table of sequences, or a BED or VCF file with a genome."""
 
     name = "gene"
-    recipe = Recipe(epochs=10, lr=1e-3, l2=0.05)
+    recipe = Recipe(epochs=10, lr=3e-3, l2=0.3)
     layers = 3
     ndim = 1
     axes = ("bases",)
@@ -66,7 +66,8 @@ class Gene(Preset):
         "auto", "train on both strands and average them, or keep the given one", "fit"
     )
     bins: int = option(3, "stretches of the window that the output layer tells apart; 0 for all", "net", 0)
-    jitter: int = option(0, "most bases by which a training window is shifted", "net", 0, MAX_SIZE)
+    jitter: float = option(0.02, "largest shift of a training window, as a share of its size", "net", 0, 0.5)
+    norm: bool = option(True, "batch normalisation after each pool", "net")
     width: float = option(1.0, "scales the number of channels", "net", 0.01, 16)
     dropout: float = option(0.0, "dropout before the output layer", "net", 0, 0.95)
 
@@ -107,8 +108,10 @@ class Gene(Preset):
 
     def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
         from fsconv.models import gene_net
+        from fsconv.models.norm import normalise_blocks
 
-        return gene_net(shapes, outputs, self.bases, self.width, self.dropout, bins=self.bins or None)
+        net = gene_net(shapes, outputs, self.bases, self.width, self.dropout, bins=self.bins or None)
+        return normalise_blocks(net) if self.norm else net
 
     def logits(self, net: nn.Module, inputs: Tensor) -> Tensor:
         if not self.state["both_strands"]:
@@ -123,7 +126,8 @@ class Gene(Preset):
     def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
         if rng is None:
             return cut(segment.data, position, self.bases)
-        window = cut(segment.data, position + int(rng.integers(-self.jitter, self.jitter + 1)), self.bases)
+        reach = round(self.jitter * self.bases)
+        window = cut(segment.data, position + int(rng.integers(-reach, reach + 1)), self.bases)
         return reverse_complement(window) if self.state["both_strands"] and rng.random() < 0.5 else window
 
     def collate(self, examples: Sequence[np.ndarray]) -> np.ndarray:
@@ -137,11 +141,18 @@ class Gene(Preset):
         scores = [f"{allele}_score_{name}" for allele in ("ref", "alt") for name in scored]
         return ["file", "id", *place, "status", "label", *scores]
 
+    def _is_genome(self, path: Path) -> bool:
+        """A folder of variants often holds their genome too."""
+        return self.genome is not None and Path(self.genome).resolve() == path.resolve()
+
+    def count(self, path: Path) -> int | None:
+        return None if self._is_genome(path) else estimate_windows(path, self.bases)
+
     def scan(self, path: Path) -> Iterator[tuple[Any, np.ndarray | None]]:
         """A record's tag comes with its last window: the alternative one, if it is a variant."""
+        if self._is_genome(path):
+            return
         genome = self._reference() if suffix(path) in SITES else None
-        if self.genome is not None and Path(self.genome).resolve() == path.resolve():
-            return  # found in a folder, beside its variants
         for note in check_sites(path, genome):
             say(note)
         for record in read_records(path, genome, self.bases):
