@@ -11,7 +11,9 @@ from report import Result, print_tables
 from fsconv.backends import cpu
 
 RESULTS = []
+REMARKS = []
 PEAKS = []
+LONG_ROUND = 4  # seconds; a round that long evens out its own noise, and is timed once
 
 
 def pytest_addoption(parser):
@@ -28,17 +30,15 @@ def timed(function):
 def measure_peak():
     """FLOP/s of bare multiply-adds on all threads."""
     start = time.perf_counter()
-    return cpu.burn(1_000_000) / (time.perf_counter() - start)
+    return cpu.burn(2_000_000) / (time.perf_counter() - start)
 
 
-@pytest.fixture
-def race(benchmark, request):
-    """race(ours, peers) gives the median seconds of "ours" and of each peer.
+class Race:
+    def __init__(self, benchmark, seconds):
+        self.benchmark, self.seconds = benchmark, seconds
 
-    With `table`, the result also gets a row in that table of the summary.
-    """
-
-    def run(ours, peers, table=None, **row):
+    def __call__(self, ours, peers, table=None, **row):
+        """The median seconds of "ours" and of each peer. With `table`, they get a row in the summary."""
         warm_up = sum(timed(function) for function in (ours, *peers.values()))
         times = defaultdict(list)
 
@@ -48,15 +48,24 @@ def race(benchmark, request):
             for name, peer in peers.items():
                 times[name].append(timed(peer))
 
-        rounds = min(200, 3 + int(request.config.getoption("seconds") / warm_up))
-        benchmark.pedantic(lambda: times["ours"].append(timed(ours)), setup=peers_turn, rounds=rounds)
+        rounds = 1 if warm_up > LONG_ROUND else min(200, 3 + int(self.seconds / warm_up))
+        self.benchmark.pedantic(lambda: times["ours"].append(timed(ours)), setup=peers_turn, rounds=rounds)
         medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-        benchmark.extra_info.update(medians)
+        self.benchmark.extra_info.update(medians)
         if table:
-            RESULTS.append(Result(table, medians, **row))
+            self.report(table, medians, **row)
         return medians
 
-    return run
+    def report(self, table, seconds, **row):
+        RESULTS.append(Result(table, seconds, **row))
+
+    def remark(self, line):
+        REMARKS.append(line)
+
+
+@pytest.fixture
+def race(benchmark, request):
+    return Race(benchmark, request.config.getoption("seconds"))
 
 
 @pytest.fixture(autouse=True)
@@ -66,11 +75,12 @@ def seeded():
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
-    if RESULTS:
-        write = terminalreporter.write_line
-        peak = statistics.quantiles(PEAKS, n=10)[-1] if len(PEAKS) > 1 else measure_peak()
-        threads = torch.get_num_threads()
-        write(
-            f"\ntorch {torch.__version__}, {cpu.instruction_set()}, {threads} threads, peak {peak / 1e9:.0f} GFLOP/s"
-        )
-        print_tables(RESULTS, peak, write)
+    write = terminalreporter.write_line
+    peak = (
+        statistics.quantiles(PEAKS, n=10)[-1] if len(PEAKS) > 10 else max(measure_peak() for _ in range(20))
+    )
+    write(f"\ntorch {torch.__version__}, {cpu.instruction_set()}, {torch.get_num_threads()} threads")
+    write(f"peak of bare multiply-adds: {peak / 1e9:.0f} GFLOP/s")
+    for line in REMARKS:
+        write(line)
+    print_tables(RESULTS, peak, write)

@@ -37,8 +37,9 @@ def draw(seed, number):
         if mask.sum() > 1 and not (channels % groups or outputs % groups or too_large):
             break
     layout, bfloat16 = pick(*LAYOUTS), pick(False, False, False, True)
+    maps, cells = ("x".join(map(str, sizes)) for sizes in ((batch, channels, *size), frame))
     name = (
-        f"{batch}x{channels}x{'x'.join(map(str, size))} -> {outputs}, {mask.sum()} of {'x'.join(map(str, frame))}"
+        f"{maps} -> {outputs}, {mask.sum()} of {cells}"
         + f", stride {stride}" * (stride > 1)
         + f", {groups} groups" * (groups > 1)
         + ", transposed" * transposed

@@ -26,10 +26,8 @@ def print_tables(results, peak, write):
         tables[result.table].append(result)
     for title, rows in tables.items():
         wide = max(16, *(len(row.name) for row in rows))
-        write(f"\n{title}")
-        write(
-            f"{'':{wide}} {'':9} {'ms':>9} {'GFLOP/s':>8} {'of peak':>8} {'inside':>7} {'x masked':>9} {'x best':>7}"
-        )
+        write(f"\n{title} (first peer: {next(name for name in rows[0].seconds if name != 'ours')})")
+        write(" " * (wide + 18) + "ms  GFLOP/s  of peak  inside   x first  x best")
         steps = defaultdict(list)
         for row in rows:
             seconds, (masked, best) = row.seconds["ours"], row.ratios()

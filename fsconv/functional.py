@@ -39,7 +39,7 @@ def _conv(rank: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         """`F.convNd` over the taps of `shape` alone; `weight` is (C_out, C_in / groups, taps)."""
         taps = window(rank, shape, stride, padding, dilation)
-        if _exporting_onnx():
+        if _needs_stock_ops():
             return _dense_conv(input, shape.to_dense(weight), bias, taps, groups)
         x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
         size = taps.output_size(x.shape[2:])
@@ -70,7 +70,7 @@ def _conv_transpose(rank: int) -> Callable[..., Tensor]:
         taps = window(rank, shape, stride, padding, dilation)
         if any(e >= max(s, d) for e, s, d in zip(extra, taps.stride, taps.dilation, strict=True)):
             raise ValueError(f"output_padding must be smaller than the stride or the dilation; got {extra}")
-        if _exporting_onnx():
+        if _needs_stock_ops():
             dense = shape.to_dense(weight)
             return STOCK_TRANSPOSE[rank](
                 input, dense, bias, taps.stride, padding, extra, groups, taps.dilation
@@ -112,7 +112,7 @@ def conv_relu_pool(
     rank = getattr(shape, "ndim", 0)
     taps = window(rank, shape, stride, padding, dilation)
     pool = per_axis(pool, rank, "pool", minimum=1)
-    if transforms_active() or forward_mode_active() or _exporting_onnx():
+    if transforms_active() or forward_mode_active() or _needs_stock_ops():
         out = CONV[rank](input, weight, shape, bias, stride, padding, dilation, groups).relu()
         return STOCK_POOL[rank](out, pool) if max(pool) > 1 else out
     x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
@@ -163,9 +163,9 @@ def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.to(dtype) if eligible else tensor
 
 
-def _exporting_onnx() -> bool:
-    """ONNX has no sparse convolution, so an export gets the standard dense one."""
-    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+def _needs_stock_ops() -> bool:
+    """ONNX and TorchScript run where our ops do not exist, so they get the standard dense convolution."""
+    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
 
 
 def _dense_conv(x: Tensor, dense: Tensor, bias: Tensor | None, taps: Window, groups: int) -> Tensor:

@@ -163,7 +163,9 @@ class Shape:
 
         if dense.shape[2:] != self.kernel_size:
             raise ValueError(f"expected a weight of (out, in, *{self.kernel_size}); got {tuple(dense.shape)}")
-        return dense.flatten(2).index_select(2, torch.tensor(self._flat_indices(), device=dense.device))
+        index = torch.tensor(self._flat_indices(), device=dense.device)
+        # index_select is several times faster on two axes than on three.
+        return dense.flatten(2).flatten(0, 1).index_select(1, index).unflatten(0, dense.shape[:2])
 
     def dilate(self, factor: int | Sequence[int]) -> Shape:
         """The shape with its offsets and frame stretched by `factor`."""

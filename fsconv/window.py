@@ -1,4 +1,4 @@
-"""How a shape slides over its input: torch's stride, padding and dilation, checked and folded into offsets."""
+"""How a shape slides: torch's stride, padding and dilation, checked and folded into the offsets."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -20,13 +20,14 @@ class Window(NamedTuple):
     slack: Ints  # the padding less the dilated frame, for each axis
 
     def output_size(self, size: Sequence[int]) -> list[int]:
-        output = [(n + slack) // s + 1 for n, slack, s in zip(size, self.slack, self.stride, strict=True)]
-        for n in output:
-            if n < 1:
+        output = []
+        for axis, slack in enumerate(self.slack):
+            if size[axis] + slack < 0:
                 raise ValueError(
                     f"an input of size {tuple(size)} with padding {self.padding} is smaller than the "
                     "shape's frame"
                 )
+            output.append((size[axis] + slack) // self.stride[axis] + 1)
         return output
 
     def input_size(self, size: Sequence[int]) -> list[int]:

@@ -1,6 +1,5 @@
 """The registered ops, `torch.ops.fsconv.*`. Importing this package registers them."""
 
-from fsconv.ops import batching  # noqa: F401
 from fsconv.ops.derivatives import conv, conv_input_grad, conv_weight_grad
 from fsconv.ops.fused import conv_relu_pool
 

@@ -1,13 +1,8 @@
 """Rules for `torch.vmap`: the mapped axis joins the batch or, where weights differ along it, the groups."""
 
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from fsconv.ops.bilinear import CONV, INPUT_GRAD, WEIGHT_GRAD
-from fsconv.ops.registry import LIBRARY
 
 
 def _fold(tensor: Tensor, mapped: int | None, count: int, axis: int) -> Tensor:
@@ -17,7 +12,7 @@ def _fold(tensor: Tensor, mapped: int | None, count: int, axis: int) -> Tensor:
     return tensor.movedim(mapped, axis).flatten(axis, axis + 1)
 
 
-def _map_rule(
+def map_rule(
     op: Any, info: Any, mapped: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
 ) -> tuple[Tensor, int]:
     count = info.batch_size
@@ -30,15 +25,17 @@ def _map_rule(
     return op(x, weight, bias, offsets, stride, groups * count, *output).unflatten(1, (count, -1)), 1
 
 
-def _weight_rule(
-    info: Any, mapped: tuple[Any, ...], x: Tensor, grad: Tensor, offsets: Any, stride: Any, groups: int
+def weight_rule(
+    op: Any,
+    info: Any,
+    mapped: tuple[Any, ...],
+    x: Tensor,
+    grad: Tensor,
+    offsets: Any,
+    stride: Any,
+    groups: int,
 ) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
     count = info.batch_size
     x, grad = _fold(x, mapped[0], count, 1), _fold(grad, mapped[1], count, 1)
-    outputs = WEIGHT_GRAD(x, grad, offsets, stride, groups * count)
+    outputs = op(x, grad, offsets, stride, groups * count)
     return tuple(output.unflatten(0, (count, -1)) for output in outputs), (0, 0)
-
-
-torch.library.register_vmap(CONV, partial(_map_rule, CONV), lib=LIBRARY)
-torch.library.register_vmap(INPUT_GRAD, partial(_map_rule, INPUT_GRAD), lib=LIBRARY)
-torch.library.register_vmap(WEIGHT_GRAD, _weight_rule, lib=LIBRARY)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fsconv import backends
 from fsconv.backends.geometry import Geometry, unflatten
-from fsconv.ops.registry import define
+from fsconv.ops.registry import Op
 
 Ints = Sequence[int]
 
@@ -27,7 +27,7 @@ def geometry(offsets: Ints, stride: Ints, groups: int) -> Geometry:
 def empty_maps(like: Tensor, sizes: Ints, channels_last: bool) -> Tensor:
     """An uninitialised (N, C, *spatial) tensor."""
     if not channels_last:
-        return like.new_empty(sizes)
+        return like.new_empty(*sizes)
     strides = [1] * len(sizes)
     step = sizes[1]
     for axis in (*range(len(sizes) - 1, 1, -1), 0):
@@ -91,7 +91,7 @@ def out_channels(
     return gives
 
 
-def _define_map_op(name: str, transposed: bool) -> Any:
+def _define_map_op(name: str, transposed: bool) -> Op:
     def allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
         offsets, stride, groups, size, channels_last = args
         channels = out_channels(x, weight, bias, offsets, stride, groups, size, transposed)
@@ -108,7 +108,7 @@ def _define_map_op(name: str, transposed: bool) -> Any:
             out.movedim(1, -1).copy_(bias)
         return out
 
-    return define(f"{name}({MAP_ARGUMENTS}) -> Tensor", allocate, kernel)
+    return Op(f"{name}({MAP_ARGUMENTS}) -> Tensor", allocate, kernel)
 
 
 def _allocate_weight_grad(
@@ -136,7 +136,7 @@ def _weight_grad(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 CONV = _define_map_op("conv", transposed=False)
 INPUT_GRAD = _define_map_op("conv_input_grad", transposed=True)
-WEIGHT_GRAD = define(
+WEIGHT_GRAD = Op(
     f"conv_weight_grad(Tensor input, Tensor grad, {GEOMETRY}) -> (Tensor, Tensor)",
     _allocate_weight_grad,
     _weight_grad,

@@ -5,25 +5,22 @@ from typing import Any
 
 from torch import Tensor
 
+from fsconv.ops.batching import map_rule, weight_rule
 from fsconv.ops.bilinear import CONV, INPUT_GRAD, WEIGHT_GRAD
-from fsconv.ops.registry import differentiable
+from fsconv.ops.registry import forward_mode_active, primal
 
 Gradients = tuple[Tensor | None, ...]
 
 
-def _save(ctx: Any, a: Tensor, b: Tensor, rest: tuple[Any, ...]) -> None:
-    ctx.save_for_backward(a, b)
-    ctx.save_for_forward(a, b)
-    ctx.rest = rest
-
-
-def _save_map_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, *rest = inputs
-    _save(ctx, x, weight, tuple(rest))
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    if forward_mode_active():
+        ctx.save_for_forward(*inputs[:2])
+    ctx.rest = inputs[-1]
 
 
 def _map_jvp(ctx: Any, op: Callable[..., Tensor], dx: Tensor, dw: Tensor, db: Tensor | None) -> Tensor:
-    x, weight = ctx.saved_tensors
+    x, weight = map(primal, ctx.saved_tensors)
     return op(dx, weight, None, *ctx.rest) + op(x, dw, db, *ctx.rest)
 
 
@@ -33,12 +30,12 @@ def conv_backward(
     """The gradients of `conv`'s input, weight and bias, as far as `needs` asks for them."""
     *geometry, _, channels_last = rest
     dx = dw = db = None
-    if needs[0]:
-        dx = conv_input_grad(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last)
-    if needs[1]:
+    if needs[1]:  # first, so that its workspace is gone before dx is allocated
         dw, db = conv_weight_grad(x.conj(), grad, *geometry)
     elif needs[2]:
         db = _sum_per_channel(grad)
+    if needs[0]:
+        dx = conv_input_grad(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last)
     return dx, dw, db if needs[2] else None
 
 
@@ -47,20 +44,22 @@ def _sum_per_channel(maps: Tensor) -> Tensor:
 
 
 class ShapedConv:
-    setup_context = staticmethod(_save_map_inputs)
+    setup_context = staticmethod(_save)
+    vmap = staticmethod(map_rule)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
-        return *conv_backward(grad, x, weight, ctx.rest, ctx.needs_input_grad), *[None] * len(ctx.rest)
+        return *conv_backward(grad, x, weight, ctx.rest, ctx.needs_input_grad), None
 
     @staticmethod
-    def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, *_: None) -> Tensor:
+    def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, _: None) -> Tensor:
         return _map_jvp(ctx, conv, dx, dw, db)
 
 
 class ShapedConvInputGrad:
-    setup_context = staticmethod(_save_map_inputs)
+    setup_context = staticmethod(_save)
+    vmap = staticmethod(map_rule)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -69,17 +68,16 @@ class ShapedConvInputGrad:
         needs = ctx.needs_input_grad
         dx = conv(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last) if needs[0] else None
         dw = conv_weight_grad(grad, x.conj(), *geometry)[0] if needs[1] else None
-        return dx, dw, _sum_per_channel(grad) if needs[2] else None, *[None] * len(ctx.rest)
+        return dx, dw, _sum_per_channel(grad) if needs[2] else None, None
 
     @staticmethod
-    def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, *_: None) -> Tensor:
+    def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, _: None) -> Tensor:
         return _map_jvp(ctx, conv_input_grad, dx, dw, db)
 
 
 class ShapedConvWeightGrad:
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, inputs[0], inputs[1], inputs[2:])
+    setup_context = staticmethod(_save)
+    vmap = staticmethod(weight_rule)
 
     @staticmethod
     def backward(ctx: Any, dw: Tensor, db: Tensor) -> Gradients:
@@ -87,15 +85,15 @@ class ShapedConvWeightGrad:
         needs = ctx.needs_input_grad
         dx = conv_input_grad(grad.conj(), dw, None, *ctx.rest, x.shape[2:], False) if needs[0] else None
         dgrad = conv(x.conj(), dw, db, *ctx.rest, grad.shape[2:], False) if needs[1] else None
-        return dx, dgrad, *[None] * len(ctx.rest)
+        return dx, dgrad, None
 
     @staticmethod
-    def jvp(ctx: Any, dx: Tensor, dgrad: Tensor, *_: None) -> tuple[Tensor, Tensor]:
-        x, grad = ctx.saved_tensors
+    def jvp(ctx: Any, dx: Tensor, dgrad: Tensor, _: None) -> tuple[Tensor, Tensor]:
+        x, grad = map(primal, ctx.saved_tensors)
         dw, db = conv_weight_grad(x, dgrad, *ctx.rest)
         return dw + conv_weight_grad(dx, grad, *ctx.rest)[0], db
 
 
-conv = differentiable(CONV, ShapedConv)
-conv_input_grad = differentiable(INPUT_GRAD, ShapedConvInputGrad)
-conv_weight_grad = differentiable(WEIGHT_GRAD, ShapedConvWeightGrad)
+conv = CONV.differentiable(ShapedConv)
+conv_input_grad = INPUT_GRAD.differentiable(ShapedConvInputGrad)
+conv_weight_grad = WEIGHT_GRAD.differentiable(ShapedConvWeightGrad)

@@ -13,7 +13,7 @@ from fsconv import backends
 from fsconv.backends import reference
 from fsconv.ops.bilinear import GEOMETRY, MAP_ARGUMENTS, Ints, empty_maps, geometry, out_channels
 from fsconv.ops.derivatives import Gradients, conv_backward
-from fsconv.ops.registry import define, differentiable
+from fsconv.ops.registry import Op
 
 MAX_WINDOW = 255  # a position is one byte
 
@@ -83,8 +83,8 @@ def _backward(
     return dx, dw, db
 
 
-FORWARD = define(f"conv_relu_pool({MAP_ARGUMENTS}, int[] pool) -> (Tensor, Tensor)", _allocate, _forward)
-BACKWARD = define(
+FORWARD = Op(f"conv_relu_pool({MAP_ARGUMENTS}, int[] pool) -> (Tensor, Tensor)", _allocate, _forward)
+BACKWARD = Op(
     "conv_relu_pool_backward(Tensor grad, Tensor out, Tensor positions, Tensor input, Tensor weight, "
     f"{GEOMETRY}, SymInt[] size, bool channels_last, int[] pool, bool[2] needs) -> (Tensor, Tensor, Tensor)",
     _allocate_backward,
@@ -98,7 +98,7 @@ class ShapedConvReluPool:
         ctx.save_for_backward(*output, *inputs[:2])
         ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
-        ctx.rest = inputs[3:]
+        ctx.rest = inputs[-1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
@@ -113,9 +113,11 @@ class ShapedConvReluPool:
             reference.unpool(grad, out, positions, full, ctx.rest[-1])
             gradients = conv_backward(full, x, weight, ctx.rest[:-1], needs)
         else:
-            found = BACKWARD(grad, out, positions, x, weight, *ctx.rest, [needs[0], needs[1] or needs[2]])
+            found = BACKWARD.overload(
+                grad, out, positions, x, weight, *ctx.rest, [needs[0], needs[1] or needs[2]]
+            )
             gradients = tuple(g if needed else None for g, needed in zip(found, needs, strict=False))
-        return *gradients, *[None] * len(ctx.rest)
+        return *gradients, None
 
 
-conv_relu_pool = differentiable(FORWARD, ShapedConvReluPool)
+conv_relu_pool = FORWARD.differentiable(ShapedConvReluPool)

@@ -5,9 +5,11 @@ derivatives without a word and fails under `torch.func.grad`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 LIBRARY = torch.library.Library("fsconv", "DEF")
@@ -22,46 +24,114 @@ def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
-def define(schema: str, allocate: Callable[..., Any], kernel: Callable[..., Any]) -> Any:
-    """Defines an op. `allocate` checks the arguments and returns empty outputs, which is all tracing needs."""
-    name = schema.partition("(")[0]
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fsconv::{name}", allocate, lib=LIBRARY)
-    return getattr(torch.ops.fsconv, name).default
+def primal(tensor: Tensor) -> Tensor:
+    """Inside a `jvp`: the tensor without the tangent that is being pushed, but with those of outer ones."""
+    return forward_ad.unpack_dual(tensor).primal
 
 
-def differentiable(op: Any, rules: Any) -> Callable[..., Any]:
-    """Gives `op` the `setup_context`, `backward` and `jvp` of the class `rules`; returns how to call it."""
+class Options(tuple[Any, ...]):
+    """An op's arguments after its tensors. torch.func would take a plain tuple apart."""
 
-    def below_autograd(*args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        output = below_autograd(*args)
-        rules.setup_context(ctx, args, output)
+class Op:
+    """A registered op. `allocate` checks the arguments and returns empty outputs, as tracing needs."""
+
+    def __init__(self, schema: str, allocate: Callable[..., Any], kernel: Callable[..., Any]) -> None:
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fsconv::{name}", allocate, lib=LIBRARY)
+        self.overload, self.kernel = getattr(torch.ops.fsconv, name).default, kernel
+        self.tensors = schema.partition("->")[0].count("Tensor")
+
+    def differentiable(self, rules: Any) -> Callable[..., Any]:
+        """Gives the op the `setup_context`, `backward`, `jvp` and `vmap` of a class; returns how to call it.
+
+        The first three see the op's tensors and then its `Options`; `vmap` gets a way to call the op first.
+        """
+        op, count = self.overload, self.tensors
+
+        def below_autograd(*args: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op(*args)
+
+        def call(*args: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return op(*args)
+            if transforms_active():
+                return transformable.apply(*args[:count], Options(args[count:]))
+            return direct(*args) if _unobserved(args[:count]) else op(*args)
+
+        def vmap(info: Any, mapped: tuple[Any, ...], *inputs: Any) -> Any:
+            return rules.vmap(call, info, mapped, *inputs[:-1], *inputs[-1])
+
+        direct = _recorded(self.kernel, rules, count)
+        # torch.func needs a Function with `setup_context`, whose `apply` is several times slower.
+        transformable = _function(
+            rules,
+            forward=lambda *inputs: op(*inputs[:-1], *inputs[-1]),
+            setup_context=rules.setup_context,
+            vmap=vmap,
+        )
+        LIBRARY.impl(op, _recorded(below_autograd, rules, count), "Autograd")
+        if hasattr(rules, "vmap"):
+            torch.library.register_vmap(op, partial(rules.vmap, op), lib=LIBRARY)
+        return call
+
+
+def _function(rules: Any, **methods: Any) -> Any:
+    methods["backward"] = rules.backward
+    if hasattr(rules, "jvp"):
+        methods["jvp"] = partial(_with_forward_mode, rules.jvp)
+    return type(rules.__name__, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()})
+
+
+def _recorded(run: Callable[..., Any], rules: Any, count: int) -> Callable[..., Any]:
+    """`run`, whose first `count` arguments are tensors, recorded by autograd when that is needed."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs[:-1], *inputs[-1])
+        rules.setup_context(ctx, inputs, output)
         return output
 
-    def function(**members: Any) -> Any:
-        derivatives = {key: vars(rules)[key] for key in ("backward", "jvp") if key in vars(rules)}
-        return type(rules.__name__, (torch.autograd.Function,), derivatives | members)
+    # The Python half of `apply` only serves torch.func.
+    apply = super(torch.autograd.Function, _function(rules, forward=forward)).apply
 
-    # torch.func needs a Function with `setup_context`, whose `apply` is several times slower.
-    plain = function(forward=staticmethod(forward))
-    transformable = function(
-        forward=staticmethod(lambda *args: op(*args)),
-        setup_context=staticmethod(rules.setup_context),
-        generate_vmap_rule=True,
-    )
+    def record(*args: Any) -> Any:
+        tensors = args[:count]
+        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_mode_active():
+            return apply(*tensors, args[count:])
+        return run(*args)
 
-    def autograd_kernel(*args: Any) -> Any:
-        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)) or forward_mode_active():
-            return plain.apply(*args)
-        return below_autograd(*args)
+    return record
 
-    def call(*args: Any) -> Any:
-        return transformable.apply(*args) if transforms_active() else op(*args)
 
-    LIBRARY.impl(op, autograd_kernel, "Autograd")
-    return call
+def _with_forward_mode(jvp: Callable[..., Any], *args: Any) -> Any:
+    """Torch turns forward mode off inside a jvp, which would zero a jvp of a jvp without a word."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        return jvp(*args)
+
+
+def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.overrides.has_torch_function(tensors)
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN:
+            return False
+    return True
+
+
+def _key_sets(device: str) -> list[int]:
+    """The dispatch keys of an ordinary tensor on such a device, and of one made in inference mode."""
+    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+    inference = keys(getattr(key, device)) | keys(getattr(key, f"Autocast{device}"))
+    ordinary = inference | keys(getattr(key, f"Autograd{device}")) | keys(key.ADInplaceOrView)
+    return [inference.raw_repr(), ordinary.raw_repr()]
+
+
+_PLAIN = frozenset(_key_sets("CPU") + _key_sets("CUDA"))

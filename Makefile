@@ -1,0 +1,29 @@
+# Each target sets up what it needs, in .venv. For another torch: make clean test TORCH=torch==2.11.0
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: demo test lint bench clean
+
+demo: $(READY)
+	$(BIN)/fsconv demo
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+
+clean:
+	rm -rf .venv build fsconv.egg-info fsconv/_C.*.so
+
+$(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	touch $@

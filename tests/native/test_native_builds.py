@@ -1,0 +1,56 @@
+"""selftest.cpp under sanitizers, on an emulated old CPU, and on emulated Arm.
+
+"wide" is AVX-512's vector width and tiles in baseline instructions, for machines that lack AVX-512.
+"""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fsconv.backends import cpu
+
+ROOT = Path(__file__).parents[2]
+
+
+def need(*programs):
+    if platform.machine() != "x86_64" or not all(map(shutil.which, programs)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(programs)} on x86-64")
+
+
+def build(folder, flags, *options):
+    definitions = ["-DFSCONV_SELFTEST=ON", f"-DCMAKE_CXX_FLAGS={flags}", *options]
+    subprocess.run(["cmake", "-S", ROOT, "-B", folder, *definitions], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
+    return folder / "selftest"
+
+
+def exact_builds(*command):
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout.splitlines()[0].split()[1:]
+
+
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    program = build(tmp_path, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
+    assert exact_builds(program, "80") == [*cpu.instruction_sets(), "wide"]
+
+
+def test_neon(tmp_path):
+    need("aarch64-linux-gnu-g++", "qemu-aarch64")
+    cross = [
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+    ]
+    program = build(tmp_path, "-O2", *cross)
+    assert exact_builds("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, "40") == ["neon", "wide"]
+
+
+def test_a_cpu_without_avx(tmp_path):
+    """Unoptimised, so that the linker has every template to merge; none may carry AVX into the baseline."""
+    need("qemu-x86_64")
+    assert exact_builds("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "6") == ["sse2", "wide"]
