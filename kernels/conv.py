@@ -16,7 +16,7 @@ from .numerics import device_function, multiply_add, narrow, reveal, round_tf32,
 from .pool import Pooling, deal_rows, max_pool
 from .tables import Table, look_up
 from .tiles import Tile
-from .window import Taps, anchors, gather
+from .window import Taps, anchors, gather_tile
 
 
 class Phases(NamedTuple):
@@ -51,6 +51,7 @@ class Conv(NamedTuple):
 @device_function
 def begin(program: tl.tensor, memory: tl.tensor, window: tl.tuple, C: tl.constexpr) -> tl.tuple:
     """A program's block of rows, its phase, the range of its taps, and its rows' anchors."""
+    PLANAR: tl.constexpr = C.taps.access.planar
     if C.phases is None:
         block, phase, first, last = program, 0, 0, C.tap_count
     else:
@@ -58,7 +59,7 @@ def begin(program: tl.tensor, memory: tl.tensor, window: tl.tuple, C: tl.constex
         first = look_up(phase, memory, C.phases.bounds, False)
         last = look_up(phase + 1, memory, C.phases.bounds, False)
     rows, cells = deal_rows(block, C.tile.rows, C.pooling, C.out.wide)
-    return block, phase, first, last, anchors(rows, cells, window, C.taps)
+    return block, phase, first, last, anchors(down(rows, PLANAR), down(cells, PLANAR), window, C.taps)
 
 
 @device_function
@@ -128,9 +129,9 @@ def matrix_kernel(
 
     total = tl.full((C.tile.rows, C.tile.columns), 0, tl.float32)
     for step in range(((last - first) * C.inputs + C.tile.depth - 1) // C.tile.depth):
-        inner = span(tl.cast(step, tl.int32), C.tile.depth, WIDE)
+        inner = span(step, C.tile.depth, WIDE)
         taps, inputs = first + inner // C.inputs, inner % C.inputs
-        a = gather(x, anchor, taps, group * C.inputs + inputs, taps < last, memory, window, C.taps)
+        a = gather_tile(x, anchor, taps, group * C.inputs + inputs, taps < last, memory, window, C.taps)
         offsets = weight_offsets(taps, inputs, memory, C)[:, None] + filters[None, :]
         b = tl.load(weight + offsets, (taps < last)[:, None] & live[None, :], other=0)
         if C.tf32 and C.thin:
@@ -162,13 +163,13 @@ def direct_kernel(
     filters = channels % C.outputs * C.weight_strides[0] + group * C.weight_strides[3]
 
     total = tl.full((C.tile.rows, C.tile.columns), 0, tl.float32)
-    for step in tl.range(first, last, loop_unroll_factor=C.tile.depth):
+    for step in range(first, last):
         tap = tl.full((1,), step, channels.dtype)
         for channel in tl.static_range(C.inputs):
             offsets = filters + weight_offsets(tap, channel, memory, C)
             if weight is None:
-                total += gather(x, anchor, tap, offsets, live, memory, window, C.taps)
+                total += gather_tile(x, anchor, tap, offsets, live, memory, window, C.taps)
             else:
-                a = gather(x, anchor, tap, group * C.inputs + channel, live, memory, window, C.taps)
+                a = gather_tile(x, anchor, tap, group * C.inputs + channel, live, memory, window, C.taps)
                 total += widen(a) * widen(tl.load(weight + offsets, live, other=0))[None, :]
     finish(total, (block, phase, channels, live), (bias, out, positions), memory, window, target, C)

@@ -66,7 +66,9 @@ def by_groups(weight: View, groups: int, transposed: bool = False) -> View:
     strides = [*weight.strides, sizes[0] * weight.strides[0]]
     if transposed:
         sizes[:2], strides[:2] = sizes[1::-1], strides[1::-1]
-    return weight._replace(sizes=tuple(sizes), strides=tuple(strides))
+    # The strides become constants of the kernel, and those of unit axes mean nothing.
+    steps = tuple(stride * (size > 1) for size, stride in zip(sizes, strides, strict=True))
+    return weight._replace(sizes=tuple(sizes), strides=steps)
 
 
 def plan_conv(plan: Plan, x: View, weight: View, walk: Walk, output: Output) -> None:
@@ -79,7 +81,7 @@ def plan_conv(plan: Plan, x: View, weight: View, walk: Walk, output: Output) -> 
     elif tiles.multiplies_first(groups, inputs, outputs, taps) and prod(walk.stride) == 1:
         _multiply_then_shift(plan, x, weight, walk, output)
     else:
-        x = channels_last(plan, x, groups)
+        x = channels_last(plan, x, groups, plan.tf32)
         weight = pack_weight(plan, weight, x.sizes[1] // groups, plan.tf32)
         _launch(plan, "matrix", x, weight, walk, output)
 
@@ -88,7 +90,7 @@ def _multiply_then_shift(plan: Plan, x: View, weight: View, walk: Walk, output: 
     """For 1 to 4 output channels: read `x` once instead of once per tap, and shift the few products."""
     outputs, inputs, taps, _ = weight.sizes
     batch, _, *sizes = x.sizes
-    packed = pack_weight(plan, weight, inputs, plan.tf32)
+    packed = pack_weight(plan, weight, inputs, False)
     filters = packed._replace(sizes=(outputs * taps, inputs, 1, 1), strides=(inputs, 1, 0, 0))
     products = plan.scratch((batch, outputs * taps, *sizes), torch.float32)
     pointwise = forward_walk(((0,) * len(sizes),), walk.stride)
@@ -129,10 +131,11 @@ def _launch(plan: Plan, kind: str, x: View, weight: View, walk: Walk, output: Ou
         tile = tiles.conv_tile(plan.machine, work, precision, kind == "thin", cells.slots)
         blocks = groups * triton.cdiv(outputs, tile.columns)
         x_group, out_group = inputs, outputs
-    window, taps = as_window(x, x_group, grid, tables[:rank], walk.stride, pool, wide)
+    window, taps = as_window(x, x_group, grid, tables[:rank], walk.stride, pool, wide, tile.cached)
     if phased:  # a phase starts a whole number of the output's own strides in
         out_group = as_matrix(out, out_group, wide)[1].column_run
-    layout, access = as_matrix(one_phase, out_group, wide, by_rows=not phased)
+    # Triton would spread the direct kernel's loads as it does its stores, and runs would scatter them.
+    layout, access = as_matrix(one_phase, out_group, wide, by_rows=not phased and not direct)
     target = (
         layout,
         hide(bias.strides[0] if bias else 0),
@@ -157,4 +160,4 @@ def _launch(plan: Plan, kind: str, x: View, weight: View, walk: Walk, output: Ou
     programs = triton.cdiv(rows, tile.rows) * len(walk.origins) * blocks
     views = x, None if kind == "sum" else weight, bias, out, output.positions, memory
     kernel = direct_kernel if direct else matrix_kernel
-    plan.add(kernel, programs, views, window, target, config, warps=tile.warps, stages=tile.stages)
+    plan.add(kernel, programs, views, (window, target), config)

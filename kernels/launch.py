@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .numerics import constant
+
 Ints = tuple[int, ...]
 
 VECTOR_BYTES = 16  # the widest load, and the alignment that Triton specialises pointers on
@@ -54,6 +56,7 @@ class Launch:
     programs: int
     slots: tuple[int | None, ...]  # the kernel's leading arguments; None for a tensor that it goes without
     arguments: tuple[Any, ...]
+    config: Any
     options: dict[str, int]
     compiled: Any = None
 
@@ -83,14 +86,16 @@ class Plan:
         kernel: Any,
         programs: int,
         views: tuple[View | None, ...],
-        *arguments: Any,
-        warps: int = 4,
-        stages: int = 1,
+        numbers: tuple[Any, ...],
+        config: Any,
     ) -> None:
-        # Grids have one axis, because CUDA's other two end at 65,535.
+        """Launch `kernel(*views, *numbers, config)` with the warps and stages of `config.tile`.
+
+        The grid has one axis, because CUDA's other two end at 65,535.
+        """
         slots = tuple(view and view.slot for view in views)
-        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        self.launches.append(Launch(kernel, programs, slots, arguments, options))
+        options = {"num_warps": config.tile.warps, "num_stages": config.tile.stages, "enable_fp_fusion": True}
+        self.launches.append(Launch(kernel, programs, slots, (*numbers, constant(config)), config, options))
 
     def run(self, tensors: tuple[Any, ...]) -> None:
         """Launch on tensors like those planned for; the last one's device must be the current one."""

@@ -18,6 +18,17 @@ def device_function(function: Callable[..., Any]) -> Any:
     return function if INTERPRETED else triton.jit(function)
 
 
+def constant(value: Any) -> Any:
+    """A tuple of settings for a `tl.constexpr` argument.
+
+    Triton 3.6 can pass a tuple's members on to other functions only if they are marked as constants too.
+    """
+    if INTERPRETED or not isinstance(value, tuple):
+        return value
+    members = [None if member is None else tl.constexpr(constant(member)) for member in value]
+    return value._make(members) if hasattr(value, "_make") else tuple(members)
+
+
 def hide(value: int) -> int:
     """A non-negative number as an odd 64-bit one.
 
@@ -35,21 +46,19 @@ def reveal(hidden: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
 
 @device_function
 def as_index(value: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return value.to(tl.int64 if WIDE else tl.int32)
+    return tl.cast(value, tl.int64 if WIDE else tl.int32)
 
 
 @device_function
-def drop_bits(value: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Round float32 to the nearest value whose low BITS bits are zero, ties to even."""
-    bits = value.to(tl.uint32, bitcast=True)
-    bits = (bits + ((1 << BITS - 1) - 1) + (bits >> BITS & 1)) >> BITS << BITS
-    return tl.where(value == value, bits.to(tl.float32, bitcast=True), float("nan"))
+def truncate_tf32(value: tl.tensor) -> tl.tensor:
+    """What tensor cores do to their float32 operands. It shrinks every product."""
+    return (value.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
 
 
 @device_function
 def round_tf32(value: tl.tensor) -> tl.tensor:
-    """Tensor cores truncate their float32 operands, which would shrink every product."""
-    return drop_bits(value, 13)
+    """Truncation without its bias. The factor adds 0.34 to 0.69 of a last place, and keeps NaN and Inf."""
+    return truncate_tf32(value * (1 + 11 / 32768))
 
 
 @device_function
@@ -64,7 +73,8 @@ def widen(value: tl.tensor) -> tl.tensor:
 def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From float32 to the nearest value of DTYPE."""
     if INTERPRETED and tl.bfloat16 == DTYPE:
-        bits = drop_bits(value, 16).to(tl.uint32, bitcast=True) >> 16
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return value.to(DTYPE)
 
@@ -75,7 +85,6 @@ def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexp
     if INTERPRETED:
         a = widen(a)
         b = widen(b)
-        if TF32:  # truncate as the hardware does, so that tests without a GPU see TF32's real error
-            a = (a.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
-            b = (b.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+        if TF32:  # so that tests without a GPU see TF32's real error
+            a, b = truncate_tf32(a), truncate_tf32(b)
     return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")

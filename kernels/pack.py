@@ -43,7 +43,7 @@ def _copy(plan: Plan, source: View, target: View, tf32: bool) -> None:
     tile = tiles.copy_tile(columns)
     config = Copy(source_access, target_access, source.sizes[1], columns, tile, tf32)
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
-    plan.add(copy_kernel, programs, (source, target), read, write, config, warps=tile.warps)
+    plan.add(copy_kernel, programs, (source, target), (read, write), config)
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -58,7 +58,7 @@ def _pack_rows(plan: Plan, source: View, columns: int, tf32: bool) -> View:
     return packed
 
 
-def channels_last(plan: Plan, x: View, groups: int) -> View:
+def channels_last(plan: Plan, x: View, groups: int, tf32: bool) -> View:
     """`x` (N, C, *spatial) with each group's channels in whole vectors: itself, or a zero-padded copy."""
     batch, channels, *spatial = x.sizes
     group = channels // groups
@@ -66,10 +66,10 @@ def channels_last(plan: Plan, x: View, groups: int) -> View:
         return x
     padded = _round_up(group, x.vector)
     if padded == group:
-        packed = _pack_rows(plan, x, channels, plan.tf32)
+        packed = _pack_rows(plan, x, channels, tf32)
     else:
         sizes, strides = (batch, group, *spatial, groups), (*x.strides, group * x.strides[1])
-        packed = _pack_rows(plan, x._replace(sizes=sizes, strides=strides), padded, plan.tf32)
+        packed = _pack_rows(plan, x._replace(sizes=sizes, strides=strides), padded, tf32)
     strides = (packed.strides[0], 1, *packed.strides[1 : 1 + len(spatial)])
     return packed._replace(sizes=(batch, padded * groups, *spatial), strides=strides)
 
@@ -79,7 +79,7 @@ def pixels_last(plan: Plan, x: View) -> View:
     channels = x.sizes[1]
     rows = _round_up(prod(x.sizes) // channels, 128 // x.dtype.itemsize)
     packed = plan.scratch((channels, rows), x.dtype)._replace(sizes=(rows, channels), strides=(1, rows))
-    _copy(plan, x, packed, plan.tf32)
+    _copy(plan, x, packed, False)
     return packed
 
 

@@ -112,10 +112,9 @@ def plan_unpool(plan: Plan, grad: View, out: View, positions: View | None, full:
     batch, channels, *sizes = full.sizes
     wide = needs_wide(grad, out, full)
     by_rows = positions is None
-    matrices = [as_matrix(grad, channels, wide, by_rows), as_matrix(out, channels, wide, by_rows)]
-    layouts, accesses = zip(*matrices, as_matrix(full, channels, wide), strict=True)
+    layouts, accesses = zip(*(as_matrix(v, channels, wide, by_rows) for v in (grad, out, full)), strict=True)
     tile = tiles.unpool_tile(channels, full.planar)
     programs = triton.cdiv(batch * prod(sizes), tile.rows) * triton.cdiv(channels, tile.columns)
     arguments = layouts, divisors((batch, *sizes)), tuple(map(hide, out.sizes[2:]))
     config = Unpool(pool, channels, accesses[0], accesses[1], accesses[2], tile)
-    plan.add(unpool_kernel, programs, (grad, out, positions, full), *arguments, config, warps=tile.warps)
+    plan.add(unpool_kernel, programs, (grad, out, positions, full), arguments, config)

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from .launch import Ints, Plan, View
 from .numerics import as_index, device_function, hide, reveal
+from .tiles import Tile
 
 INLINE_WORDS = 16  # each costs a comparison and a select per look-up
 WORDS_PER_LAUNCH = 128  # kernel arguments may take 4 KB
@@ -24,9 +25,13 @@ class Table(NamedTuple):
 
     low: int
     bits: int
-    count: int  # type: ignore[assignment]  # of words
+    length: int  # in words
     words: Ints  # signed; (0,) if they are in memory
     start: int  # of the words in memory, or -1
+
+
+class Write(NamedTuple):
+    tile: Tile
 
 
 @lru_cache(maxsize=1024)
@@ -49,9 +54,9 @@ def make_tables(plan: Plan, lists: Sequence[Ints]) -> tuple[tuple[Table, ...], V
     stored: list[int] = []
     for entries in lists:
         table = _pack(entries)
-        if table.count > INLINE_WORDS:
+        if table.length > INLINE_WORDS:
             stored += table.words
-            table = table._replace(words=(0,), start=len(stored) - table.count)
+            table = table._replace(words=(0,), start=len(stored) - table.length)
         tables.append(table)
     if not stored:
         return tuple(tables), None
@@ -59,14 +64,14 @@ def make_tables(plan: Plan, lists: Sequence[Ints]) -> tuple[tuple[Table, ...], V
     memory = plan.scratch((len(stored),), torch.int32)
     for first in range(0, len(stored), WORDS_PER_LAUNCH):
         words = tuple(hide(word % 2**32) for word in stored[first : first + WORDS_PER_LAUNCH])
-        plan.add(write_words, 1, (memory,), hide(first), words, warps=1)
+        plan.add(write_words, 1, (memory,), (hide(first), words), Write(Tile(WORDS_PER_LAUNCH, 1, warps=1)))
     return tuple(tables), memory
 
 
 @triton.jit
-def write_words(memory: tl.tensor, first: tl.tensor, words: tl.tuple) -> None:
+def write_words(memory: tl.tensor, first: tl.tensor, words: tl.tuple, C: tl.constexpr) -> None:
     memory += reveal(first, False)
-    for index in tl.static_range(len(words)):
+    for index in tl.static_range(C.tile.rows):
         tl.store(memory + index, reveal(words[index], False))
 
 
@@ -76,10 +81,10 @@ def look_up(index: tl.tensor, memory: tl.tensor, T: tl.constexpr, WIDE: tl.const
     index = index.to(tl.uint32)
     which = index // (32 // T.bits)
     if T.start >= 0:
-        word = tl.load(memory + T.start + which, which < T.count, other=0)
+        word = tl.load(memory + T.start + which, which < T.length, other=0)
     else:
         word = tl.full(index.shape, T.words[0], tl.int32)
-        for candidate in tl.static_range(1, T.count):
+        for candidate in tl.static_range(1, T.length):
             word = tl.where(which == candidate, tl.full(index.shape, T.words[candidate], tl.int32), word)
     if T.bits < 32:
         word = word >> (index % (32 // T.bits) * T.bits).to(tl.int32) & (1 << T.bits) - 1

@@ -20,6 +20,11 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 1  # steps whose loads are in flight at once
 
+    @property
+    def cached(self) -> bool:
+        """A narrow tile does too little per pixel to fetch it from L2 for every tap, so it asks for L1."""
+        return self.columns <= 64 and self.stages > 1
+
 
 class Product(NamedTuple):
     """The sizes of a matrix product."""
@@ -46,6 +51,11 @@ def is_direct(groups: int, inputs: int, outputs: int) -> bool:
 def multiplies_first(groups: int, inputs: int, outputs: int, taps: int) -> bool:
     """Whether a pixel's products with all taps are fewer than its channels, and so cheaper to shift."""
     return groups == 1 and outputs <= THIN and taps > 2 and outputs * taps <= inputs
+
+
+def uses_fragments(machine: Machine, precision: Precision) -> bool:
+    """Whether the weight gradient needs `gather_fragments`."""
+    return precision.tf32 and machine.capability == 90
 
 
 def _cover(size: int, least: int, most: int) -> int:
@@ -78,11 +88,12 @@ def _depth(machine: Machine, itemsize: int) -> int:
 
 def conv_tile(machine: Machine, work: Product, precision: Precision, thin: bool, slots: int) -> Tile:
     """For (pixels, outputs, taps x inputs). A tile holds whole pool windows of `slots` rows."""
-    if thin:
-        return Tile(max(128, slots), _cover(work.columns, 16, 64 if slots <= 128 else 32), 16)
     if not precision.tensor_cores:
         rows = max(64, slots)
         return Tile(rows, _cover(work.columns, 16, 4096 // rows), 16, 4, 2)
+    if thin:  # in a single step, the compiler works out every tap's offset
+        depth = _cover(work.depth, 16, 64) if work.depth <= 64 and slots <= 128 else 16
+        return Tile(max(128, slots), _cover(work.columns, 16, 64 if slots <= 128 else 32), depth)
     rows, most = max(128, slots), 256 if machine.capability == 90 else 128
     columns = _fit(work.columns, 16, most if slots <= 16 else 32)
     if cdiv(work.rows, rows) * cdiv(work.columns, columns) < machine.processors:
@@ -96,15 +107,19 @@ def sums_tile(machine: Machine, rows: int, columns: int, precision: Precision, t
     if not precision.tensor_cores:
         return Tile(_cover(rows, 16, 64), _cover(columns, 16, 64), 16, 4, 2)
     if thin:
-        return Tile(_cover(rows, 16, 64), _cover(columns, 16, 64), 128 // precision.itemsize, 4, 3)
+        columns = _cover(columns, 16, 64)
+        return Tile(_cover(rows, 16, 64), columns, min(4096 // columns, 128), 4, 3)
     most = 256 if machine.capability == 90 else 128
     depth = _depth(machine, precision.itemsize)
+    if uses_fragments(machine, precision):  # 32 rows to a warp
+        rows, columns = _fit(rows, 128, 256 if columns > 64 else 128), _fit(columns, 16, 128)
+        return _pipeline(machine, rows, columns, depth, precision.itemsize)._replace(warps=rows // 32)
     return _pipeline(machine, _fit(rows, 64, 128), _fit(columns, 16, most), depth, precision.itemsize)
 
 
 def steps_per_part(machine: Machine, tile: Tile, blocks: int, steps: int) -> int:
     """How to cut a sum of `steps` steps, which each of `blocks` tiles needs, to fill whole waves."""
-    resident = machine.processors * (1 if tile.warps == 8 else 2 if tile.rows * tile.columns > 4096 else 4)
+    resident = machine.processors * (1 if tile.warps == 8 else 2 if tile.rows >= 64 else 8)
     overhead = 16  # a part's start and its trip through the workspace, in steps
 
     def cost(parts: int) -> int:
@@ -122,7 +137,7 @@ def total_tile(rows: int, columns: int, parts: int) -> Tile:
 
 def direct_tile(channels: int, planar: bool, slots: int) -> Tile:
     """Many pixels of few channels, so that most taps find their pixels in the L1 cache."""
-    return Tile(max(256, slots), _cover(channels, 1, 8 if planar else 32), 2, 4 if planar else 8)
+    return Tile(max(256, slots), _cover(channels, 1, 16 if planar else 32), warps=8)
 
 
 def direct_sums_tile(rows: int, channels: int, planar: bool) -> Tile:

@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 
 from . import tiles
-from .indexing import Access, as_matrix, load_tile, row_run, span
+from .indexing import Access, as_matrix, down, load_tile, row_run, span
 from .launch import Ints, Plan, View, needs_wide
-from .numerics import device_function, hide, multiply_add, narrow, reveal, round_tf32, widen
+from .numerics import as_index, device_function, hide, multiply_add, narrow, reveal, round_tf32, widen
 from .pack import channels_last, pixels_last
 from .tables import make_tables
-from .window import Taps, anchors, as_window, gather, reach
+from .window import Taps, anchors, as_window, gather, gather_tile, reach
 
 
 class Sums(NamedTuple):
@@ -33,6 +33,7 @@ class Sums(NamedTuple):
     column_blocks: int
     tf32: bool
     thin: bool  # whether the operands come unpacked, and so pass through registers
+    fragments: bool  # see `gather_fragments`
 
 
 @device_function
@@ -42,12 +43,47 @@ def begin(workspace: tl.tensor, steps: tl.tuple, C: tl.constexpr, GROUPS: tl.con
     program = tl.program_id(0)
     row_block = program % C.row_blocks
     column_block = program // C.row_blocks % C.column_blocks
-    group = program // (C.row_blocks * C.column_blocks) % GROUPS
+    group = as_index(program // (C.row_blocks * C.column_blocks) % GROUPS, C.grad.wide)
     part = program // (C.row_blocks * C.column_blocks * GROUPS)
     first = part * reveal(steps[0], False)
     last = tl.minimum(first + reveal(steps[0], False), reveal(steps[1], False))
     workspace += part.to(tl.int64) * ((C.tap_count * C.inputs + 1) * C.groups * C.outputs)
     return row_block, span(column_block, C.tile.columns, C.grad.wide), group, first, last, workspace
+
+
+@device_function
+def gather_fragments(
+    x: tl.tensor,
+    step: tl.tensor,
+    row_block: tl.tensor,
+    group: tl.tensor,
+    memory: tl.tensor,
+    window: tl.tuple,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """A (rows, pixels) tile of `x` for TF32 on Hopper, with its rows in the order of `fragment_rows`.
+
+    wgmma can't transpose 32-bit operands, and Triton would copy them one number at a time. So the tile is
+    loaded as a list of 4-channel vectors, in the order that gives each thread the very numbers that wgmma
+    wants from its registers: for every fourth pixel, rows r and r + 8 in both halves of the tile.
+    """
+    QUADS: tl.constexpr = C.tile.rows // 4
+    vectors = tl.arange(0, QUADS * C.tile.depth)[:, None]
+    pixels = as_index(step, C.grad.wide) * C.tile.depth + vectors // (4 * QUADS) * 4 + vectors % 4
+    quads = as_index(row_block, C.grad.wide) * QUADS + vectors // 4 % QUADS
+    taps = quads // (C.inputs // 4)
+    inputs = group * C.inputs + quads % (C.inputs // 4) * 4 + tl.arange(0, 4)[None, :]
+    tile = gather(
+        x, anchors(pixels, 0, window, C.taps), taps, inputs, taps < C.tap_count, memory, window, C.taps
+    )
+    tile = tl.permute(tl.reshape(tile, (C.tile.depth // 4, QUADS // 8, 8, 4, 2, 2)), (4, 1, 5, 2, 0, 3))
+    return tl.reshape(tile, (C.tile.rows, C.tile.depth))
+
+
+@device_function
+def fragment_rows(rows: tl.tensor) -> tl.tensor:
+    blocks = tl.reshape(rows, (rows.shape[0] // 32, 8, 2, 2))
+    return tl.reshape(tl.permute(blocks, (2, 0, 3, 1)), rows.shape)
 
 
 @triton.jit
@@ -61,39 +97,44 @@ def matrix_sums_kernel(
     steps: tl.tuple,
     C: tl.constexpr,
 ) -> None:
-    """A tile is (taps x inputs, outputs). The bias gradient is that of one more input, which is all ones."""
+    """A tile is (taps x inputs, outputs), summed over pixels."""
     WIDE: tl.constexpr = C.grad.wide
     BIAS_ROW: tl.constexpr = C.tap_count * C.inputs
     CHANNELS: tl.constexpr = C.groups * C.outputs
     row_block, outputs, group, first, last, workspace = begin(workspace, steps, C, C.groups)
     live = outputs < C.outputs
-    channels = group.to(outputs.dtype) * C.outputs + outputs
+    channels = group * C.outputs + outputs
     rows = span(row_block, C.tile.rows, WIDE)
-    # Putting ones into a tile would drag it through registers, so packed layers sum the bias separately.
+    # Adding up `grad` drags it through registers. A thin layer does that in passing, since it is bound by
+    # memory; in any other, an extra block of rows does nothing else, and so holds up no matrix product.
     if not C.thin and row_block == C.row_blocks - 1:
-        sums = tl.full((C.tile.depth, C.tile.columns), 0, tl.float32)
+        bias = tl.full((C.tile.depth, C.tile.columns), 0, tl.float32)
         for step in tl.range(first, last, num_stages=C.tile.stages):
-            pixels = span(tl.cast(step, tl.int32), C.tile.depth, WIDE)
-            sums += widen(load_tile(grad, pixels, channels, live, layout, C.grad))
-        tl.store(workspace + BIAS_ROW * CHANNELS + channels, tl.sum(sums, 0), live)
+            bias += widen(load_tile(grad, span(step, C.tile.depth, WIDE), channels, live, layout, C.grad))
+        tl.store(workspace + BIAS_ROW * CHANNELS + channels, tl.sum(bias, 0), live)
     else:
-        taps, inputs = rows // C.inputs, group.to(rows.dtype) * C.inputs + rows % C.inputs
+        taps, inputs = rows // C.inputs, group * C.inputs + rows % C.inputs
         total = tl.full((C.tile.rows, C.tile.columns), 0, tl.float32)
-        for step in range(first, last):
-            pixels = span(tl.cast(step, tl.int32), C.tile.depth, WIDE)
-            anchor = anchors(pixels, 0, window, C.taps)
-            a = gather(x, anchor, taps, inputs, taps < C.tap_count, memory, window, C.taps)
+        bias = tl.full((C.tile.depth, C.tile.columns), 0, tl.float32)
+        for step in tl.range(first, last, num_stages=C.tile.stages):
+            pixels = span(step, C.tile.depth, WIDE)
+            if C.fragments:
+                a = gather_fragments(x, step, row_block, group, memory, window, C)
+            else:
+                anchor = anchors(down(pixels, C.taps.access.planar), 0, window, C.taps)
+                a = tl.trans(gather_tile(x, anchor, taps, inputs, taps < C.tap_count, memory, window, C.taps))
             b = load_tile(grad, pixels, channels, live, layout, C.grad)
             if C.thin:
-                a = narrow(tl.where(rows[None, :] == BIAS_ROW, 1.0, widen(a)), a.dtype)
-            a = tl.trans(a)
-            if C.tf32:
+                bias += widen(b)
+            if C.tf32:  # `b` has to stay in shared memory
                 a = round_tf32(a)
-                if C.thin:
-                    b = round_tf32(b)
             total = multiply_add(a, b, total, C.tf32)
-        mask = (rows < BIAS_ROW + C.thin)[:, None] & live[None, :]
+        if C.fragments:
+            rows = fragment_rows(rows)
+        mask = (rows < BIAS_ROW)[:, None] & live[None, :]
         tl.store(workspace + rows[:, None] * CHANNELS + channels[None, :], total, mask)
+        if C.thin and row_block == 0:
+            tl.store(workspace + BIAS_ROW * CHANNELS + channels, tl.sum(bias, 0), live)
 
 
 @triton.jit
@@ -117,8 +158,8 @@ def direct_sums_kernel(
     bias = tl.full((C.tile.depth, C.tile.columns), 0, tl.float32)
     totals = (bias,) * C.tile.rows
     for step in range(first, last):
-        pixels = span(tl.cast(step, tl.int32), C.tile.depth, WIDE)
-        anchor = anchors(pixels, 0, window, C.taps)
+        pixels = span(step, C.tile.depth, WIDE)
+        anchor = anchors(down(pixels, C.taps.access.planar), 0, window, C.taps)
         b = widen(load_tile(grad, pixels, channels, live, layout, C.grad))
         bias += b
         updated: tl.tuple = ()
@@ -126,7 +167,7 @@ def direct_sums_kernel(
             row = tl.minimum(top + index, BIAS_ROW - 1)
             tap = tl.full((1,), row // C.inputs, row.dtype)
             inputs = channels // C.outputs * C.inputs + row % C.inputs
-            a = gather(x, anchor, tap, inputs, live, memory, window, C.taps)
+            a = gather_tile(x, anchor, tap, inputs, live, memory, window, C.taps)
             updated += (totals[index] + widen(a) * b,)
         totals = updated
     for index in tl.static_range(C.tile.rows):
@@ -164,7 +205,7 @@ def total_kernel(
     count = reveal(parts, False)
     sums = tl.full((C.tile.depth, C.tile.rows, C.tile.columns), 0, tl.float32)
     for step in range((count + C.tile.depth - 1) // C.tile.depth):
-        part = span(tl.cast(step, tl.int32), C.tile.depth, C.wide)[:, None, None]
+        part = span(step, C.tile.depth, C.wide)[:, None, None]
         pointers = workspace + part * ((BIAS_ROW + 1) * C.channels) + offsets[None, :, :]
         sums += tl.load(pointers, (part < count) & live[None, None, :], other=0)
     total = tl.trans(narrow(tl.sum(sums, 0), weight.dtype.element_ty))
@@ -175,15 +216,15 @@ def total_kernel(
     tl.store(pointers, total, live[:, None] & (rows == WEIGHTS)[None, :])
 
 
-def _loadable_grad(plan: Plan, grad: View, groups: int) -> View:
+def _loadable_grad(plan: Plan, grad: View, groups: int, fragments: bool) -> View:
     """`grad` in a layout that asynchronous copies can feed to the tensor cores."""
     if row_run(grad) == grad.vector:
         return grad
-    if plan.tf32 and plan.machine.capability == 90:
-        return pixels_last(plan, grad)  # wgmma transposes only 16-bit operands
-    if grad.sizes[1] // groups % grad.vector == 0:
-        return channels_last(plan, grad, groups)
-    return pixels_last(plan, grad)
+    # wgmma can't transpose 32-bit operands, and Triton's way round, a copy per number, suits few channels.
+    transposed = fragments and grad.sizes[1] // groups > 64
+    if transposed or grad.sizes[1] // groups % grad.vector:
+        return pixels_last(plan, grad)
+    return channels_last(plan, grad, groups, False)
 
 
 def plan_weight_grad(
@@ -196,8 +237,10 @@ def plan_weight_grad(
     pixels = grad.sizes[0] * prod(grid)
     direct = tiles.is_direct(groups, true_inputs, outputs)
     thin = true_inputs <= tiles.THIN
+    precision = tiles.Precision(x.dtype.itemsize, plan.tf32)
+    fragments = tiles.uses_fragments(plan.machine, precision) and not thin
     if not thin:
-        x, grad = channels_last(plan, x, groups), _loadable_grad(plan, grad, groups)
+        x, grad = channels_last(plan, x, groups, False), _loadable_grad(plan, grad, groups, fragments)
     inputs = x.sizes[1] // groups
     rows = tap_count * inputs
 
@@ -206,10 +249,8 @@ def plan_weight_grad(
         blocks = triton.cdiv(rows, tile.rows), triton.cdiv(channels, tile.columns), 1
         x_group, grad_group = channels if inputs == outputs == 1 else 1, channels
     else:
-        precision = tiles.Precision(x.dtype.itemsize, plan.tf32)
-        tile = tiles.sums_tile(plan.machine, rows + thin, outputs, precision, thin)
-        row_blocks = triton.cdiv(rows + 1, tile.rows) if thin else triton.cdiv(rows, tile.rows) + 1
-        blocks = row_blocks, triton.cdiv(outputs, tile.columns), groups
+        tile = tiles.sums_tile(plan.machine, rows, outputs, precision, thin)
+        blocks = triton.cdiv(rows, tile.rows) + (not thin), triton.cdiv(outputs, tile.columns), groups
         x_group, grad_group = inputs, outputs
     steps = triton.cdiv(pixels, tile.depth)
     part_steps = tiles.steps_per_part(plan.machine, tile, prod(blocks), steps)
@@ -219,16 +260,17 @@ def plan_weight_grad(
     ones = (1,) * len(stride)
     wide = needs_wide(x, grad, workspace, weight, bias, reach=reach(x, grid, offsets, stride, ones))
     tables, memory = make_tables(plan, [*zip(*offsets, strict=True)])
-    window, taps = as_window(x, x_group, grid, tables, stride, ones, wide)
-    # The direct kernel multiplies element by element, so there both tiles must be spread alike.
+    window, taps = as_window(x, x_group, grid, tables, stride, ones, wide, tile.cached)
     layout, access = as_matrix(grad, grad_group, wide, by_rows=not direct)
-    config = Sums(groups, inputs, outputs, tap_count, taps, access, tile, *blocks[:2], plan.tf32, thin)
+    config = Sums(
+        groups, inputs, outputs, tap_count, taps, access, tile, *blocks[:2], plan.tf32, thin, fragments
+    )
     kernel = direct_sums_kernel if direct else matrix_sums_kernel
-    arguments = window, layout, (hide(part_steps), hide(steps)), config
+    arguments = window, layout, (hide(part_steps), hide(steps))
     views = x, grad, workspace, memory
-    plan.add(kernel, parts * prod(blocks), views, *arguments, warps=tile.warps, stages=tile.stages)
+    plan.add(kernel, parts * prod(blocks), views, arguments, config)
 
     tile = tiles.total_tile(true_inputs * tap_count + 1, channels, parts)
     total = Total(channels, true_inputs, inputs, tap_count, weight.strides, bias.strides[0], tile, wide)
     programs = triton.cdiv(true_inputs * tap_count + 1, tile.rows) * triton.cdiv(channels, tile.columns)
-    plan.add(total_kernel, programs, (workspace, weight, bias), hide(parts), total, warps=tile.warps)
+    plan.add(total_kernel, programs, (workspace, weight, bias), (hide(parts),), total)

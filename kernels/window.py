@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .indexing import Access, across, column_offsets, column_run, divisors, down, unravel, upright
+from .indexing import Access, across, column_offsets, column_run, divisors, unravel, upright
 from .launch import Ints, View
 from .numerics import device_function, hide, reveal
 from .tables import Table, look_up
@@ -19,6 +19,7 @@ class Taps(NamedTuple):
     pool: Ints
     cell_steps: Ints  # row-major strides within the pool's window
     access: Access
+    cached: bool  # whether to load through the L1 cache
 
 
 class Window(NamedTuple):
@@ -39,7 +40,14 @@ def reach(x: View, grid: Ints, offsets: tuple[Ints, ...], stride: Ints, pool: In
 
 
 def as_window(
-    x: View, group: int, grid: Ints, offsets: tuple[Table, ...], stride: Ints, pool: Ints, wide: bool
+    x: View,
+    group: int,
+    grid: Ints,
+    offsets: tuple[Table, ...],
+    stride: Ints,
+    pool: Ints,
+    wide: bool,
+    cached: bool,
 ) -> tuple[Window, Taps]:
     """`x` (N, C, *spatial) as `gather` wants it, for tiles that start at multiples of `group` channels."""
     run = column_run(x, group)
@@ -52,7 +60,7 @@ def as_window(
         hide(x.strides[1]),
     )
     cell_steps = tuple(prod(pool[axis + 1 :]) for axis in range(len(pool)))
-    return window, Taps(offsets, stride, pool, cell_steps, Access(1, run, x.planar, wide))
+    return window, Taps(offsets, stride, pool, cell_steps, Access(1, run, x.planar, wide), cached)
 
 
 @device_function
@@ -83,21 +91,42 @@ def gather(
     window: tl.tuple,
     T: tl.constexpr,
 ) -> tl.tensor:
-    """A (rows, columns) tile whose columns have these taps and channels; zero in the padding.
+    """What these taps and channels read for these anchors; zero in the padding and where not `live`.
 
-    `taps` may be one for all columns. `live` marks the columns that exist.
+    The anchors broadcast against the other three, and so give the tile its shape.
     """
     WIDE: tl.constexpr = T.access.wide
-    PLANAR: tl.constexpr = T.access.planar
     UNSIGNED: tl.constexpr = tl.uint64 if WIDE else tl.uint32
     rows, sampled, coordinates = anchor
-    columns = column_offsets(channels, window.column_stride, T.access)
-    mask = down(sampled, PLANAR) & across(live, PLANAR)
+    shifts = tl.full(taps.shape, 0, rows.dtype)
+    mask = sampled & live
     for axis in tl.static_range(len(T.stride)):
         shift = look_up(taps, memory, T.offsets[axis], WIDE)
-        columns += shift * reveal(window.strides[axis + 1], WIDE) * T.access.column_run
+        shifts += shift * reveal(window.strides[axis + 1], WIDE)
         # Negative coordinates wrap to large ones, so one comparison checks both ends.
-        coordinate = (down(coordinates[axis], PLANAR) + across(shift, PLANAR)).to(UNSIGNED)
-        mask &= coordinate < reveal(window.sizes[axis + 1], WIDE).to(UNSIGNED)
-    offsets = down(rows * T.access.column_run, PLANAR) + across(columns, PLANAR)
-    return upright(tl.load(x + offsets, mask, other=0), PLANAR)
+        mask &= (coordinates[axis] + shift).to(UNSIGNED) < reveal(window.sizes[axis + 1], WIDE).to(UNSIGNED)
+    # The channels' pointers often outlast a loop, which leaves one instruction for each address.
+    pointers = x + column_offsets(channels, window.column_stride, T.access)
+    return tl.load(
+        pointers + (rows + shifts) * T.access.column_run,
+        mask,
+        other=0,
+        cache_modifier=".ca" if T.cached else "",
+    )
+
+
+@device_function
+def gather_tile(
+    x: tl.tensor,
+    anchor: tl.tuple,
+    taps: tl.tensor,
+    channels: tl.tensor,
+    live: tl.tensor,
+    memory: tl.tensor,
+    window: tl.tuple,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """`gather` as a (rows, columns) tile, for anchors that run `down` and a tap and channel per column."""
+    PLANAR: tl.constexpr = T.access.planar
+    taps, channels, live = across(taps, PLANAR), across(channels, PLANAR), across(live, PLANAR)
+    return upright(gather(x, anchor, taps, channels, live, memory, window, T), PLANAR)
