@@ -12,7 +12,19 @@ from safetensors.torch import load_file
 from fsconv.cli import main
 from fsconv.training.presets import NAMES
 
-SMALL = ["--preset", "gene", "--width", "0.1", "--strand", "given", "--dropout", "0", "--jitter", "0"]
+SMALL = [
+    "--preset",
+    "gene",
+    "--width",
+    "0.1",
+    "--strand",
+    "given",
+    "--dropout",
+    "0",
+    "--jitter",
+    "0",
+    "--no-norm",
+]
 
 
 @pytest.fixture
