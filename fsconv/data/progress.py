@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -39,7 +40,8 @@ class _LogLines:
 def progress(items: Iterable[Any] | None, title: str, **style: Any) -> tqdm:
     """A tqdm bar. Into a log file it writes seldom, and only for work that takes a while."""
     if sys.stderr.isatty():
-        style |= {"delay": 0.2, "dynamic_ncols": True}
+        # Not tqdm's own measure: it draws nothing where a terminal reports no size, as in many containers.
+        style |= {"delay": 0.2, "ncols": (shutil.get_terminal_size().columns or 80) - 1, "nrows": 20}
     else:
         style |= {"delay": 30, "mininterval": 30, "maxinterval": 60, "position": 0, "file": _LogLines()}
     return tqdm(items, title, leave=False, disable=_silent(), **style)
