@@ -170,7 +170,7 @@ def _read(
             use = None if mask is None else mask[where]
             if use is None or use.any():
                 found = True
-                yield sign, sample[(..., *where)], use, reach, name
+                yield sign, sample[(slice(None),) * channel_axes + where], use, reach, name
     if not found:
         raise ValueError("there is nothing to correlate: no samples, or all of them empty or masked out")
 

@@ -84,6 +84,6 @@ class LagSums:
             # A tile shorter than the radius has no pairs at lags past half its FFT length.
             reach = [min(r, (n - 1) // 2) for r, n in zip(self._radius, length, strict=True)]
             window = [slice(r - k, r + k + 1) for r, k in zip(self._radius, reach, strict=True)]
-            lags = np.ix_(*(np.arange(-k, k + 1) for k in reach))
-            self._sums[(slice(None), *window)] += circular[(slice(None), *lags)]
+            lags = np.ix_(range(len(spectra)), *(range(-k, k + 1) for k in reach))
+            self._sums[(slice(None), *window)] += circular[lags]
         self._spectra.clear()

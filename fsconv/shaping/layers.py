@@ -99,8 +99,9 @@ class Stage:
     @classmethod
     def start(cls, corr: Correlation) -> Stage:
         target = np.moveaxis(corr.values, (-2, -1), (0, 1)) if corr.categorical else corr.values[None, None]
-        impulse = np.zeros_like(target)
-        impulse[(..., *corr.radius)] = np.eye(len(target))
+        centre = np.zeros(corr.known.shape)
+        centre[corr.radius] = 1
+        impulse = np.multiply.outer(np.eye(len(target)), centre)
         return cls(target, impulse, corr.known, (1,) * len(corr.radius))
 
     @property
@@ -117,38 +118,19 @@ class Stage:
         return Stage(target, reached, known, tuple(s * p for s, p in zip(self.stride, factors, strict=True)))
 
     def fit(
-        self, dfmax: int, reach: Sequence[int] | None = None, step: Sequence[int] | int = 1
+        self, dfmax: int, reach: Sequence[int] | None = None, step: Sequence[int] | None = None
     ) -> tuple[LayerDesign, Stage]:
         """The next layer and the stage after it. Taps are multiples of `step`, at most `reach` from 0."""
-        lags = np.argwhere(self.known) - self.radius
-        usable = (lags % step == 0) & (abs(lags) <= (self.radius if reach is None else reach))
-        lags = lags[usable.all(1)]
-        # A group is a lag and its mirror image. The origin is its own mirror image: its two halves then
-        # cost what one tap costs in any other group. It is always kept, so it is paid for beforehand.
-        middle = len(lags) // 2
-        groups = np.stack([lags[middle:], lags[middle::-1]], axis=1)
-        costs = np.r_[0, np.full(middle, 2)]
-        categories = len(self.target)
-        with_columns = self._correlator(groups.reshape(-1, len(self.stride)))
-
-        def gram_rows(group: int) -> np.ndarray:
-            return np.concatenate([with_columns(_shifted(self.reached, lag)) for lag in groups[group]])
-
-        problem = GroupLasso(
-            with_columns(self.target).T.copy(), np.full(len(groups), 2 * categories), gram_rows
-        )
-        solution = problem.last_within(costs, dfmax - 1)
-
-        chosen = groups[solution.support].reshape(-1, len(self.stride))
-        weights = solution.coef.reshape(len(groups), 2, categories, categories)[solution.support]
-        reached = np.zeros_like(self.reached)
-        for lag, weight in zip(chosen, weights.reshape(-1, categories, categories), strict=True):
-            reached += np.tensordot(weight.T, _shifted(self.reached, lag), 1)
-        taps = np.unique(np.r_[chosen, groups[0]], axis=0)
+        usable = self.known.copy()
+        axes = np.ix_(*(np.arange(-r, r + 1) for r in self.radius))
+        limits, units = self.radius if reach is None else reach, step or [1] * len(axes)
+        for lag, limit, unit in zip(axes, limits, units, strict=True):
+            usable &= (lag % unit == 0) & (abs(lag) <= limit)
+        lags = np.argwhere(usable) - self.radius
+        chosen, reached, penalty, violation = self._lasso(lags[len(lags) // 2 :], dfmax)
+        taps = np.unique(np.concatenate([chosen, -chosen, lags[len(lags) // 2, None]]), axis=0)
         free = lags.any(0)
         box = _box(len(taps), free)
-        # In the objective above, with a pair's norm weighted by sqrt(2), the solver's penalty is this much.
-        scale = math.sqrt(2)
         layer = LayerDesign(
             offsets=tuple(map(tuple, taps.tolist())),
             kernel_size=tuple((2 * taps.max(0) + 1).tolist()),
@@ -157,12 +139,42 @@ class Stage:
             degenerate=bool((free & ~taps.any(0)).any()),
             data_term=self._data_term(taps),
             box=box,
-            box_data_term=self._data_term(np.array(list(np.ndindex(*box))) * step),
-            penalty=solution.penalty * scale,
-            violation=solution.violation * scale,
+            box_data_term=self._data_term(np.array(list(np.ndindex(*box))) * units),
+            penalty=penalty,
+            violation=violation,
         )
         # If the first taps to enter are tied and too many, f is zero, and the layer passes its input on.
         return layer, replace(self, reached=reached * self.known) if len(chosen) else self
+
+    def _lasso(self, lags: np.ndarray, dfmax: int) -> tuple[np.ndarray, np.ndarray, float, float]:
+        """Of `lags`, which start at 0 and stand for their mirror images too, those in the support of f;
+        then f * P, the penalty and the violation."""
+        categories = len(self.target)
+        # A lag and its mirror image are one group, with K x K weights on each side. Continuous data is
+        # symmetric, so there the sides share one weight and one column, and the lasso is the plain one.
+        sides = np.stack([lags, -lags], axis=1)[:, : 1 if categories == 1 else 2]
+        with_columns = self._correlator(sides.reshape(-1, lags.shape[1]))
+
+        def column(lag: np.ndarray) -> np.ndarray:
+            moved = _shifted(self.reached, lag)
+            return (moved + np.flip(moved)) / 2 if categories == 1 else moved
+
+        def gram_rows(group: int) -> np.ndarray:
+            return np.concatenate([with_columns(column(lag)) for lag in sides[group]])
+
+        sizes = np.full(len(lags), sides.shape[1] * categories)
+        costs = np.where(lags.any(1), 2, 0)  # the origin is always kept, so it is paid for beforehand
+        solution = GroupLasso(with_columns(self.target).T.copy(), sizes, gram_rows).last_within(
+            costs, dfmax - 1
+        )
+        weights = solution.coef.reshape(*sides.shape[:2], categories, categories)
+        reached = np.zeros_like(self.reached)
+        for group in solution.support:
+            for lag, weight in zip(sides[group], weights[group], strict=True):
+                reached += np.einsum("ba,bc...->ac...", weight, column(lag))
+        # The solver halves the squares, and the norm of two equal sides is sqrt(2) less than their sum.
+        scale = 2 / math.sqrt(sides.shape[1])
+        return lags[solution.support], reached, solution.penalty * scale, solution.violation * scale
 
     def _correlator(self, lags: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """Inner products with the lasso's columns, the shifts of P: (K, K, *window) -> (K, lags * K)."""
@@ -190,16 +202,15 @@ class Stage:
         return math.sqrt(max(2 - 2 * least / variance, 0)) if variance > 0 else 0.0
 
 
-def _shifted(image: np.ndarray, lag: Iterable[int]) -> np.ndarray:
-    """`image` moved by `lag` along its last axes, with zeros moving in."""
-    lag = list(lag)
-    sizes = image.shape[-len(lag) :]
+def _shifted(image: np.ndarray, lag: np.ndarray) -> np.ndarray:
+    """(K, K, *window) moved by `lag`, with zeros moving in."""
+    sizes = image.shape[2:]
     to, source = (
         [slice(max(sign * k, 0), max(n + min(sign * k, 0), 0)) for k, n in zip(lag, sizes, strict=True)]
         for sign in (1, -1)
     )
     moved = np.zeros_like(image)
-    moved[(..., *to)] = image[(..., *source)]
+    moved[(slice(None), slice(None), *to)] = image[(slice(None), slice(None), *source)]
     return moved
 
 

@@ -15,7 +15,7 @@ from fsconv.modules import ShapedLayer
 from fsconv.shape import MAX_TAPS, Shape
 from fsconv.surgery import layers
 from fsconv.surgery.plan import LayerPlan, Plan
-from fsconv.surgery.probe import Findings, ProbeError, examine, has_own_hooks
+from fsconv.surgery.probe import Findings, Unconvertible, examine, has_own_hooks
 from fsconv.surgery.route import Route, lookup, route_of, union
 
 _TIMED_ROUNDS = 5
@@ -92,8 +92,8 @@ def _decide(model: nn.Module, shapes: Any, zeros: bool, compact: bool) -> Iterat
         elif isinstance(layer, layers.STOCK):
             try:
                 yield _decide_layer(name, layer, named.get(layer), zeros, owners if compact else None)
-            except ProbeError as error:
-                if layer in named:
+            except Unconvertible as error:
+                if layer in named and not named[layer].all():
                     raise ValueError(f"layer {name!r} cannot take a shape: {error}") from error
                 yield LayerPlan(name, "leave", str(error)), layer, None
 
@@ -104,9 +104,11 @@ def _decide_layer(
     """`owners` counts the modules that hold each Parameter, and is None unless the layer is to be packed."""
     earlier = route_of(layer)
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in layer.parameters()):
-        raise ProbeError("its weights hold no values yet")
+        raise Unconvertible("its weights hold no values yet")
+    if not all(p.numel() for p in layer.parameters()):
+        raise Unconvertible("it has no channels")
     if earlier is None and {"forward", "_conv_forward"} & vars(layer).keys():
-        raise ProbeError("another tool has replaced its forward")
+        raise Unconvertible("another tool has replaced its forward")
     found = examine(layer)
     used = union(found.weight, found.live.shape)
     if wanted is not None and (used & ~wanted).any():
@@ -123,9 +125,9 @@ def _decide_layer(
     reason = "zeros taken as holes" if declared else found.source
     if live.all():
         hint = "; its zeros become holes with zeros=True" if used.any() and not used.all() else ""
-        raise ProbeError(reason + hint)
+        raise Unconvertible(reason + hint)
     if not 0 < live.sum() <= MAX_TAPS:
-        raise ProbeError(f"it has {live.sum():,} live taps, and a shape has 1 to {MAX_TAPS:,}")
+        raise Unconvertible(f"it has {live.sum():,} live taps, and a shape has 1 to {MAX_TAPS:,}")
     shape = Shape.from_mask(live)
     if owners is not None:
         if not (obstacle := _packing_obstacle(layer, found, owners)):

@@ -23,7 +23,7 @@ def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
     `masked=False` the holes become zeros that can learn.
     """
     layers.check_model(model)
-    replacements = {}
+    replacements: dict[nn.Module, nn.Module] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, ShapedLayer):
             replacements[layer] = _stock_layer(name, layer, masked)

@@ -45,7 +45,7 @@ class MaskedConvTranspose2d(ChannelMasked, modules.ConvTranspose2d): ...
 class MaskedConvTranspose3d(ChannelMasked, modules.ConvTranspose3d): ...
 
 
-MASKED: dict[type, type] = {
+MASKED: dict[type[nn.Module], type[ShapedLayer]] = {
     nn.Conv1d: MaskedConv1d,
     nn.Conv2d: MaskedConv2d,
     nn.Conv3d: MaskedConv3d,
@@ -53,7 +53,9 @@ MASKED: dict[type, type] = {
     nn.ConvTranspose2d: MaskedConvTranspose2d,
     nn.ConvTranspose3d: MaskedConvTranspose3d,
 }
-SHAPED: dict[type, type] = {stock: getattr(modules, stock.__name__) for stock in MASKED}
+SHAPED: dict[type[nn.Module], type[ShapedLayer]] = {
+    stock: getattr(modules, stock.__name__) for stock in MASKED
+}
 STOCK = tuple(MASKED)
 FUSED = (modules.ConvReluPool1d, modules.ConvReluPool2d, modules.ConvReluPool3d)
 
@@ -90,7 +92,7 @@ def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Mo
     """Puts each replacement wherever its key is registered. The result is `model`, unless that is a key."""
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
-            if child in replacements:
+            if child is not None and child in replacements:
                 setattr(parent, name, replacements[child])
     return replacements.get(model, model)
 

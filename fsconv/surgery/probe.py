@@ -18,8 +18,8 @@ from fsconv.surgery.route import Interception, lookup, uninstall, union
 _TRIALS = ((True, 1.0), (False, -1.0), (True, 2.0**-8), (False, 2.0**6))
 
 
-class ProbeError(Exception):
-    """The layer could not be examined; the message says why."""
+class Unconvertible(Exception):
+    """The layer stays as it is; the message says why."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ def examine(layer: Any) -> Findings:
         with private_randomness(layer), torch.inference_mode(False), torch.enable_grad():
             try:
                 return _probe(_disposable(layer))
-            except ProbeError:
+            except Unconvertible:
                 raise
             except Exception as error:  # a subclass can fail in any way
-                raise ProbeError(f"probing a copy raised {type(error).__name__}: {error}") from error
+                raise Unconvertible(f"probing a copy raised {type(error).__name__}: {error}") from error
     direct = not layer.transposed
     if not pruned:
         weight = layer.weight.detach()
@@ -92,61 +92,68 @@ def _disposable(layer: nn.Module) -> Any:
 
 
 def _probe(layer: Any) -> Findings:
+    """Calls a disposable layer with its own and with random parameters, and watches the weight it uses."""
     frame = layer.kernel_size
     masks = {name: value.clone() for name, value in _mask_candidates(layer).items()}
-    learnt = [p.requires_grad_() for name, p in layer.named_parameters() if name not in masks and _is_real(p)]
-    size = [
-        d * (k - 1) + 2 + max(layer._reversed_padding_repeated_twice)
-        for k, d in zip(frame, layer.dilation, strict=True)
+    learnt = [
+        p.requires_grad_() for name, p in layer.named_parameters() if name not in masks and _can_learn(p)
     ]
-    x = torch.randn(2, layer.in_channels, *size, device=learnt[0].device, dtype=learnt[0].dtype) * 64
+    margin = 2 + max(layer._reversed_padding_repeated_twice)
+    size = [d * (k - 1) + margin for k, d in zip(frame, layer.dilation, strict=True)]
+    x = 64 * torch.randn(2, layer.in_channels, *size, device=learnt[0].device, dtype=learnt[0].dtype)
+
     calls, direct, _ = _run(layer, x)
     weight = calls[0].weight.detach().clone()
     live = np.logical_or.reduce([union(call.weight, frame) for call in calls])
-    pattern: Tensor | None = None
-    steady = plain = True
-    for training, factor in _TRIALS:
-        with torch.no_grad():
-            for p in learnt:
-                if factor > 0:
-                    p.uniform_(-1, 1)
-                    p.add_(p.sgn())
-                p.mul_(factor)
-        calls, through, output = _run(layer.train(training), x)
-        first = pattern is None
-        direct &= through
-        for call in calls:
-            nonzero = call.weight.detach().bool()
-            pattern = nonzero if pattern is None else pattern
-            steady &= torch.equal(nonzero, pattern)
-            live = live | union(nonzero, frame)
-        if first and not live.all() and _holes_learn(calls, live, learnt):
-            raise ProbeError("gradients reach the weights under its mask")
-        plain = plain and _is_plain(layer, x, calls, output)
+    patterns: list[Tensor] = []
+    plain = True
+    for trial, (training, factor) in enumerate(_TRIALS):
         if live.all() and not plain:
             break
+        _randomise(learnt, factor)
+        calls, through, output = _run(layer.train(training), x)
+        patterns += [call.weight.detach().bool() for call in calls]
+        live = np.logical_or.reduce([live, *(union(pattern, frame) for pattern in patterns[-len(calls) :])])
+        if trial == 0 and not live.all() and _holes_learn(calls, live, learnt):
+            raise Unconvertible("gradients reach the weights under its mask")
+        direct, plain = direct and through, plain and _is_plain(layer, x, calls, output)
 
-    unions = {
-        name: union(mask, frame) for name, mask in masks.items() if torch.equal(mask, lookup(layer, name))
-    }
-    confirmed = tuple(name for name, taps in unions.items() if not taps.all() and not (live & ~taps).any())
-    if confirmed:
-        live, source = (
-            np.logical_and.reduce([unions[name] for name in confirmed]),
-            f"masked by {', '.join(confirmed)}",
+    steady = all(torch.equal(pattern, patterns[0]) for pattern in patterns[1:])
+    live, source, causes = _explain(layer, masks, live, steady)
+    return Findings(live, weight, source, causes, direct, patterns[0] if plain and steady else None)
+
+
+@torch.no_grad()
+def _randomise(parameters: list[Tensor], factor: float) -> None:
+    for p in parameters:
+        if factor > 0:
+            p.uniform_(-1, 1)
+            p.add_(p.sgn())  # away from 0, which would pass for a hole
+        p.mul_(factor)
+
+
+def _explain(
+    layer: Any, masks: dict[str, Tensor], seen: np.ndarray, steady: bool
+) -> tuple[np.ndarray, str, tuple[str, ...]]:
+    """The live taps, what makes the holes, and its attributes. `seen` are the taps that were ever non-zero,
+    and `steady` says that the zeros never moved; without a mask to show for them, only that makes holes."""
+    constant = {name: mask for name, mask in masks.items() if torch.equal(mask, lookup(layer, name))}
+    unions = {name: union(mask, seen.shape) for name, mask in constant.items()}
+    if applied := {name: taps for name, taps in unions.items() if not taps.all() and not seen[~taps].any()}:
+        return np.logical_and.reduce([*applied.values()]), f"masked by {', '.join(applied)}", tuple(applied)
+    if seen.all() or not steady:
+        return (
+            np.ones_like(seen),
+            "no tap is masked out in every channel and mode" if masks else "no mask",
+            (),
         )
-    elif live.all() or not steady:
-        live = np.ones(frame, bool)
-        source = "no tap is masked out in every channel and mode" if masks else "no mask"
-    elif parametrize.is_parametrized(layer):
-        confirmed = tuple(f"parametrizations.{name}" for name in layer.parametrizations)
-        source = "masked by a parametrization"
-    else:
-        source = "masked by its own forward"
-    return Findings(live, weight, source, confirmed, direct, pattern if plain and steady else None)
+    if parametrize.is_parametrized(layer):
+        names = tuple(f"parametrizations.{name}" for name in layer.parametrizations)
+        return seen, "masked by a parametrization", names
+    return seen, "masked by its own forward", ()
 
 
-def _is_real(parameter: Tensor) -> bool:
+def _can_learn(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
@@ -201,7 +208,7 @@ def _run(layer: Any, x: Tensor, forward: Any = None) -> tuple[list[_Call], bool,
     finally:
         vars(layer).pop("_conv_forward", None)
     if not calls:
-        raise ProbeError("its forward calls none of torch's convolution functions with its kernel")
+        raise Unconvertible("its forward calls none of torch's convolution functions with its kernel")
     return calls, len(direct) == len(calls), output
 
 

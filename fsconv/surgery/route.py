@@ -83,7 +83,7 @@ class Route:
         if not 0 < live.sum() < min(live.size, MAX_TAPS + 1):
             self.shape = None
         elif self.shape is None or not np.array_equal(live, self.shape.mask):
-            self.shape = Shape.from_mask(live)
+            self.shape, self.holes = Shape.from_mask(live), ~live
 
     def find_masks(self) -> list[Any]:
         return [lookup(self.layer, name) for name in self.masks]
@@ -109,14 +109,16 @@ class Route:
         shape = self._current_shape() if isinstance(weight, Tensor) else None
         if shape is not None and weight.shape[2:] == shape.kernel_size:
             taps = shape.from_dense(weight)
-            if _holes_are_empty(weight, taps):
+            if self._holes_are_empty(weight, taps):
                 layout = functional.is_channels_last(weight) or None
                 return SHAPED_FUNCTION[stock](input, taps, shape, *args, **kwargs, channels_last=layout)
         return stock(input, weight, *args, **kwargs)
 
     def _current_shape(self) -> Shape | None:
+        if torch.jit.is_tracing():  # a trace is made to run without Python, where the shaped ops are missing
+            return None
         masks = self.find_masks()
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling():
             return None if any(mask is None for mask in masks) else self.shape
         if transforms_active() or any(type(m) not in (Tensor, nn.Parameter) for m in _tensors(masks)):
             # Other masks than the layer's own may be batched or fake, and then cannot be read.
@@ -125,6 +127,20 @@ class Route:
         if _stamps(masks) != self.seen[1] or any(mask.is_inference() for mask in _tensors(masks)):
             self.refresh()
         return self.shape
+
+    def _holes_are_empty(self, weight: Tensor, taps: Tensor) -> bool:
+        """Catches what no mask's stamp shows: a write through `.data`, a flag that turns masking off."""
+        if torch.compiler.is_compiling():
+            message = "a converted layer's weight is no longer zero in its holes; call fsconv.convert again"
+            torch._assert_async((weight != 0).sum() == (taps != 0).sum(), message)
+            return True
+        # Reading a GPU's answer would stall its queue at every layer.
+        if not weight.is_cpu or type(weight) not in (Tensor, nn.Parameter):
+            return True
+        if transforms_active():
+            weight, taps = torch.func.debug_unwrap(weight), torch.func.debug_unwrap(taps)
+            return int(weight.count_nonzero()) == int(taps.count_nonzero())
+        return not union(weight, self.holes.shape)[self.holes].any()
 
 
 def route_of(layer: nn.Module) -> Route | None:
@@ -148,10 +164,10 @@ def lookup(layer: Any, name: str) -> Any:
 
 def union(values: Tensor, frame: Sequence[int]) -> np.ndarray:
     """(*frame): where a weight, or a mask that broadcasts to one, is not zero in some channel."""
-    live = values.detach().bool()
-    if live.ndim > len(frame):
-        live = live.flatten(0, -len(frame) - 1).sum(0, dtype=torch.bool)
-    return np.broadcast_to(live.cpu().numpy(), frame)
+    live = values.detach().bool().view(torch.uint8)  # `amax` on bytes is several times faster than `any`
+    while live.ndim > len(frame):
+        live = live.amax(0)
+    return np.broadcast_to(live.cpu().numpy() > 0, frame)
 
 
 def _tensors(masks: list[Any]) -> list[Tensor]:
@@ -164,20 +180,6 @@ def _stamps(masks: list[Any]) -> list[Any]:
         (None if m.is_inference() else m._version, m.data_ptr(), m.requires_grad) for m in _tensors(masks)
     ]
     return [*map(id, masks), *writes]
-
-
-def _holes_are_empty(weight: Tensor, taps: Tensor) -> bool:
-    """Catches what no mask's stamp shows: a write through `.data`, a flag that turns masking off."""
-    if torch.compiler.is_compiling():
-        message = "a converted layer's weight is no longer zero in its holes; call fsconv.convert again"
-        torch._assert_async((weight != 0).sum() == (taps != 0).sum(), message)
-        return True
-    # Reading a GPU's answer would stall its queue at every layer.
-    if not weight.is_cpu or type(weight) not in (Tensor, nn.Parameter) or torch.jit.is_tracing():
-        return True
-    if transforms_active():
-        weight, taps = torch.func.debug_unwrap(weight), torch.func.debug_unwrap(taps)
-    return int(weight.count_nonzero()) == int(taps.count_nonzero())
 
 
 def _after_loading(layer: nn.Module, _: Any) -> None:

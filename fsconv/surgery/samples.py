@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ def correlate(
     largest = np.array(first.size)
     unpadded = [slice(max(before, 0), -after if after > 0 else None) for before, after in first.padded]
 
-    def inputs() -> Iterator[Tensor]:
+    def inputs() -> Generator[Tensor, None, None]:
         with input_of(model, first.layer) as run:
             for batch in batches:
                 x = run(batch)[(..., *unpadded)].cpu()
@@ -70,7 +70,7 @@ def correlate(
         else:
             corr = correlation((sample for x in every for sample in x), radius, multichannel=True)
     finally:
-        stream.close()  # type: ignore[attr-defined]
+        stream.close()
     window = tuple(slice(max(r - n + 1, 0), r + n) for r, n in zip(radius, largest, strict=True))
     return Correlation(corr.values[window], corr.pairs[window], corr.known[window]), tuple(largest.tolist())
 

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fsconv.modules import ShapedLayer
 from fsconv.shape import Ints, per_axis
-from fsconv.surgery.layers import FUSED, STOCK
+from fsconv.surgery.layers import FUSED
 
 # A map that changes size by less than this was padded or cropped, and not resampled.
 _RESAMPLED = 1.75
@@ -108,8 +108,8 @@ class _Tracer(TorchFunctionMode):
 
 def convs(model: nn.Module) -> dict[Any, str]:
     """The model's convolutions, other than the transposed ones, and their names."""
-    modules: Any = model.named_modules()
-    return {m: name for name, m in modules if isinstance(m, (*STOCK, ShapedLayer)) and not m.transposed}
+    kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d, ShapedLayer)
+    return {m: name for name, m in model.named_modules() if isinstance(m, kinds) and not m.transposed}
 
 
 def trace(model: nn.Module, batch: Tensor) -> list[Visit]:

@@ -130,6 +130,13 @@ def test_lags_without_evidence_act_like_lags_outside_the_window():
     assert wide.shapes == fitted.shapes
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_group_lasso_converges_when_the_window_has_fewer_lags_than_dfmax(seed):
+    """The path then runs to its end, where the Gram matrix of one-hot data is singular."""
+    design = design_shapes(markov(seed), (2, 2), dfmax=25)
+    assert max(layer.violation for layer in design.layers) < 1e-9
+
+
 def test_uncorrelated_data_gives_the_origin_alone():
     assert {len(shape) for shape in design_shapes(signal.unit_impulse((17, 17), "mid")).shapes} == {1}
 

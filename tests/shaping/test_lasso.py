@@ -62,6 +62,14 @@ def test_the_group_lasso_is_optimal_and_stops_where_the_next_group_enters(data, 
         assert max(waiting) == pytest.approx(fit.penalty, rel=1e-6)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_group_lasso_converges_on_columns_of_very_different_scales(seed):
+    X, y = problem(seed, 13, 37, 0)
+    X *= 10 ** np.random.default_rng(seed).uniform(-5, 5, 37)
+    groups = np.arange(37) % 18
+    assert kkt_violation(X, y, lasso(X, y, 15, groups), groups) < 1e-9 * abs(X.T @ y / 13).max()
+
+
 def test_orthogonal_groups_are_soft_thresholded():
     y = np.array([3.0, 1, 4, 0, 0, 2])
     fit = lasso(np.eye(6), y, dfmax=2, groups=[7, 1, 7, 1, 5, 5])

@@ -166,9 +166,11 @@ def test_strides_match_the_stock_layers(style, compact):
     assert all(p.grad.stride() == p.stride() for p in model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @ROUTES
-def test_meta_tensors_and_fx(style):
+def test_tracing_and_meta_tensors(style):
     model, stock = twins(style)
+    assert_close(torch.jit.trace(model, X)(X), stock(X))
     assert_close(torch.fx.symbolic_trace(model)(X), stock(X))
     assert model.to("meta")(X.to("meta")).shape == (2, 2, 8, 7)
 
@@ -186,7 +188,7 @@ def test_two_forwards_before_one_backward_under_ddp():
     model, stock = twins(Multiplying)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        for m in (nn.parallel.DistributedDataParallel(model, broadcast_buffers=False), stock):
+        for m in (nn.parallel.DistributedDataParallel(model), stock):
             (m(X).sum() + m(2 * X).sum()).backward()
     finally:
         torch.distributed.destroy_process_group()
