@@ -19,15 +19,18 @@ def test_the_papers_sizes():
     assert deeper.head[0].in_features == 256 * 3 * 3
 
 
-def test_a_shaped_layer_matches_the_direct_convolution():
-    layer = WideConv2d(3, 4, RING, (12, 15), 2).double()
+@pytest.mark.parametrize("shape", [RING, RING.dilate(6)], ids=["small", "by FFT"])
+def test_a_shaped_layer_matches_the_direct_convolution(shape):
+    layer = WideConv2d(3, 4, shape, (18, 21), 2).double()
     torch.nn.init.normal_(layer.bias)
-    input = torch.randn(2, 3, 12, 15, dtype=torch.float64)
-    expected = F.max_pool2d(F.relu(F.conv2d(input, RING.to_dense(layer.weight)) + layer.bias), 2)
+    input = torch.randn(2, 3, 18, 21, dtype=torch.float64)
+    expected = F.max_pool2d(F.relu(F.conv2d(input, shape.to_dense(layer.weight)) + layer.bias), 2)
     results = [
         (y, *torch.autograd.grad(y.square().sum(), layer.parameters())) for y in (layer(input), expected)
     ]
     torch.testing.assert_close(*results)
+    with pytest.raises(ValueError, match="fixes the input's size"):
+        layer(input[:, :, 1:])
 
 
 def test_weights_do_not_load_under_another_shape():

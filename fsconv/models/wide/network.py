@@ -6,6 +6,7 @@ import math
 from collections import OrderedDict
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsconv.models.wide.fft import fft_conv_relu_pool
@@ -17,10 +18,12 @@ from fsconv.shape import Shape, per_axis
 # Features are scaled down so that the head sees the energy of at most this many.
 _HEAD_INPUTS = 2048
 _SECOND_KERNEL, _SECOND_POOL = 4, 2
+# Up to this many cells in a kernel a direct convolution beats the FFT, while its response stays this small.
+_DIRECT_FRAME, _DIRECT_RESPONSE = 128, 1 << 23
 
 
 class WideConv2d(ShapedLayer):
-    """A valid convolution by FFT, an untied bias, ReLU and a max-pool: (N, C, H, W) to (N, K, *output_size).
+    """A valid convolution, an untied bias, ReLU and a max-pool: (N, C, H, W) to (N, K, *output_size).
 
     `weight` is (K, C, taps). `bias` has a value for each kernel and position, which fixes the input's size.
     """
@@ -70,7 +73,15 @@ class WideConv2d(ShapedLayer):
         return Kernels(self.weight.detach().clone(), self.bias.detach().mean((1, 2)), self.shape)
 
     def forward(self, input: Tensor) -> Tensor:
-        return fft_conv_relu_pool(input, self.shape.to_dense(self.weight), self.bias, self.pool)
+        weight = self.shape.to_dense(self.weight)
+        small = (
+            math.prod(self.kernel_size) <= _DIRECT_FRAME
+            and len(input) * self.bias.numel() <= _DIRECT_RESPONSE
+        )
+        if not small or input.shape[1:] != (self.in_channels, *self.input_size):  # which the call refuses
+            return fft_conv_relu_pool(input, weight, self.bias, self.pool)
+        input, bias = (t.contiguous(memory_format=torch.channels_last) for t in (input, self.bias[None]))
+        return F.max_pool2d(F.conv2d(input, weight).add_(bias), self.pool).relu().contiguous()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, input_size={self.input_size}, pool={self.pool}"

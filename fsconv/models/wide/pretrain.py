@@ -82,7 +82,7 @@ class Patches:
         self.images, self.shape, self.channels = images, shape, sizes[0][0]
         self.random = np.random.default_rng(seed)
         chosen = self.random.integers(len(images), size=count)
-        room = np.array(sizes)[:, 1:] - shape.kernel_size + 1
+        room = np.array(sizes, np.int64)[:, 1:] - np.array(shape.kernel_size, np.int64) + 1
         self.places = np.column_stack([chosen, self.random.integers(room[chosen])])
 
     def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Tensor]:
