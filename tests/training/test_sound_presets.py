@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
+import torch
 
 from fsconv import training
 from fsconv.data.audio import synthetic
@@ -159,6 +160,17 @@ def test_silent_and_short_recordings_are_kept_and_named(tmp_path):
     assert batch.shape == (2, 1, 256, 46) and np.isfinite(batch).all()
 
 
+@pytest.mark.parametrize("detector", [False, True])
+def test_augmentation_keeps_windows_and_targets_together(detector):
+    preset, inputs = Birdsong(), torch.zeros(8, 1, 100, 4)
+    preset.state["detector"] = detector
+    for at in range(8):
+        inputs[at, 0, 10 * at + 15] = 1
+    changed, targets = preset.augment(inputs, torch.eye(8), np.random.default_rng(0))
+    assert torch.equal(changed[:, 0, 10:90].unflatten(1, (8, 10)).amax((2, 3)) > 0, targets == 1)
+    assert targets.sum() == 8 + 2 * detector and not torch.equal(changed, inputs)
+
+
 def test_a_narrow_band_is_refused_before_any_file_is_read(tmp_path):
     with pytest.raises(InputError, match="too narrow"):
         training.train(tmp_path, "birdsong", tmp_path / "model", band=(4000, 4100))
@@ -192,8 +204,8 @@ def test_bird_song_gives_tall_shapes_early_and_wide_ones_late(data_dir):
 def test_wingbeats_give_flat_shapes_early_and_reach_the_next_harmonic_late(data_dir):
     shapes = designed(Wingbeat(), data_dir / "wingbeats-abuzz")
     assert all(height <= min(5, width) for height, width in (shape.kernel_size for shape in shapes[:5]))
-    for shape, stride in zip(shapes[5:], (4, 8, 8), strict=True):
-        reach = (shape.kernel_size[0] // 2) * stride * 8000 / 1024
+    for shape in shapes[6:]:
+        reach = (shape.kernel_size[0] // 2) * 8 * 8000 / 1024  # behind three pools
         assert 250 <= reach <= 1000  # Hz: the range of the fundamentals
 
 

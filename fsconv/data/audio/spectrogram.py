@@ -17,7 +17,7 @@ from scipy import fft, ndimage
 from fsconv.data.audio.sound import Sound
 from fsconv.data.errors import InputError
 
-BLOCK = 1024  # frames that share one estimate of the noise: 12 s of bird song
+BLOCK = 1024  # frames that share one estimate of the noise: 8 s of bird song
 STEPS_PER_DB = 2
 MIN_BINS = 8  # three pools of 2 must leave one row
 BAND_TOPS = (50.0, 500_000.0)  # Hz
@@ -163,5 +163,5 @@ def _running_median(level: np.ndarray) -> np.ndarray:
     return ndimage.median_filter(padded.ravel(), NEIGHBOURS).reshape(padded.shape)[:, reach:-reach]
 
 
-BIRDSONG = Spectrogram(rate=22050, size=512, hop=256, low_bin=0, high_bin=256, noise="time", threshold_db=6)
+BIRDSONG = Spectrogram(rate=32000, size=512, hop=256, low_bin=0, high_bin=256, noise="time", threshold_db=3)
 WINGBEAT = Spectrogram(8000, size=1024, hop=256, low_bin=0, high_bin=307, noise="frequency", threshold_db=3)

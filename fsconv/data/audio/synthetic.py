@@ -10,7 +10,7 @@ from scipy import signal
 
 from fsconv.data.table import write_table
 
-RATE = 22050
+RATE = 32000
 KINDS = ("rising", "falling", "trill", "warble")
 
 
@@ -44,7 +44,7 @@ def write_calls(folder: str | Path, seed: int = 0, recordings: int = 12) -> Path
     folder, rng, rows = Path(folder), np.random.default_rng(seed), []
     for kind in KINDS:
         for number in range(1, recordings + 1):
-            starts = rng.uniform(0.2, 0.6) + rng.uniform(0.24, 0.3) * np.arange(4)
+            starts = rng.uniform(0.2, 0.3) + np.cumsum([0, *rng.uniform(0.22, 0.4, 2)])
             pitch = rng.uniform(2800, 3600)
             name = f"audio/{kind}{number:02}.wav"
             _recording(folder / name, 2.0, [(kind, start, pitch) for start in starts], rng)

@@ -12,7 +12,7 @@ import numpy as np
 from fsconv.data.audio.spectrogram import BLOCK, STEPS_PER_DB, Image
 from fsconv.data.audio.survey import Call, Recording
 
-PIECE = 50 * BLOCK  # a longer stretch becomes several segments, so memory stays flat: 10 min of bird song
+PIECE = 50 * BLOCK  # a longer stretch becomes several segments, so memory stays flat: 7 min of bird song
 
 # The windows (count, bins, frames) of a stretch with no marked times -> which of them hold the animal.
 Picker = Callable[[Sequence[np.ndarray]], np.ndarray]
@@ -30,10 +30,15 @@ class Cut:
     call: Call | None = None
     labels: Sequence[frozenset[str]] | None = None
 
+    def covered(self, window: int) -> list[slice]:
+        """The runs of frames that lie under a window."""
+        runs = np.split(np.array(self.starts), np.flatnonzero(np.diff(self.starts) > window) + 1)
+        return [slice(run[0], run[-1] + window) for run in runs]
+
 
 def loudness(window: np.ndarray) -> int:
-    """Pixels 6 dB over the threshold, which noise all but never reaches."""
-    return np.count_nonzero(window > 6 * STEPS_PER_DB)
+    """Pixels 9 dB over the threshold, which noise all but never reaches."""
+    return np.count_nonzero(window > 9 * STEPS_PER_DB)
 
 
 def pick_loud(windows: Sequence[np.ndarray]) -> np.ndarray:

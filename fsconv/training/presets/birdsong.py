@@ -1,17 +1,13 @@
-"""Bird song: windows of 256 x 46 (0 to 11 kHz, half a second) with each frequency's noise removed."""
+"""Bird song: windows of 256 x 46 (0 to 16 kHz, 0.37 s) with each frequency's noise removed."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fsconv.data.audio.spectrogram import BIRDSONG
 from fsconv.data.audio.windows import pick_loud
 from fsconv.training.options import Recipe
 from fsconv.training.presets.sound import SoundPreset
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass

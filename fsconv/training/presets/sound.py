@@ -26,15 +26,17 @@ from fsconv.training.preset import Preset, Tally, Window
 from fsconv.training.presets import sound_reports as reports
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from fsconv.shape import Shape
     from fsconv.training.model import Model
 
 UNIT_DB = 10  # the level that the network sees as 1
-BACKGROUND_BLOCKS = 1000  # most blocks decoded in search of background: 3 hours of bird song
+BACKGROUND_BLOCKS = 1000  # most blocks decoded in search of background: 2 hours of bird song
 BACKGROUND_WINDOWS = 1000  # taken from them, or as many as the calls have if that is more
 THRESHOLD = 0.5
+SHIFT = 3  # most bins by which training moves a window up or down
+GAIN = 0.4  # and the logarithm of the most by which it scales the levels
 
 
 @dataclass
@@ -132,7 +134,8 @@ class SoundPreset(Preset):
         self.state.update(self._read, bounds=reports.class_bounds(calls))
 
     def correlation(self, segments: Sequence[Segment]) -> Any:
-        return fsconv.correlation((self.collate([s.data])[0, 0] for s in segments if s.labels), self.radius)
+        parts = (s.data[:, run] for s in segments if s.labels for run in s.info.covered(self.window))
+        return fsconv.correlation((self.collate([part])[0, 0] for part in parts), self.radius)
 
     def design(self, correlation: Any, dfmax: tuple[int, ...]) -> Any:
         return fsconv.design_shapes(correlation, dfmax=dfmax, size=(self.spectrogram.bins, self.window))
@@ -160,6 +163,17 @@ class SoundPreset(Preset):
     def targets(self, windows: Sequence[Window], classes: Sequence[str], output: Output) -> np.ndarray:
         labels = (s.info.labels[at] if s.info.labels else s.labels for s, at in windows)
         return np.array([[name in heard for name in classes] for heard in labels], np.float32)
+
+    def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Change each window's pitch and level a little. A detector also hears a quarter of them in pairs."""
+        bins, changed = inputs.shape[2], inputs.new_zeros(inputs.shape)
+        for at, shift in enumerate(rng.integers(-SHIFT, SHIFT + 1, len(inputs)).tolist()):
+            up, down, gain = max(shift, 0), max(-shift, 0), math.exp(rng.uniform(-GAIN, GAIN))
+            changed[at, :, up : bins - down] = gain * inputs[at, :, down : bins - up]
+        if self.state["detector"] and (pairs := len(inputs) // 4):
+            changed[:pairs] = changed[:pairs].maximum(changed[-pairs:])  # in decibels the louder sound wins
+            targets[:pairs] = targets[:pairs].maximum(targets[-pairs:])
+        return changed, targets
 
     # Prediction
 

@@ -7,6 +7,8 @@ from fsconv.data.audio.sound import Sound
 from fsconv.data.audio.spectrogram import BIRDSONG, BLOCK, WINGBEAT, Image
 from fsconv.data.errors import InputError
 
+RATE = BIRDSONG.rate
+
 
 def image_of(tmp_path, samples, rate, spectrogram=BIRDSONG):
     soundfile.write(tmp_path / "a.wav", samples, rate, subtype="FLOAT")
@@ -35,26 +37,26 @@ def test_pixels_match_scipy(tmp_path, spectrogram):
     assert np.abs(pixels - expected).max() < 0.51  # rounding to a byte
 
 
-@pytest.mark.parametrize("rate", [8000, 22050, 44100, 96000])
+@pytest.mark.parametrize("rate", [8000, RATE, 44100, 96000])
 def test_a_tone_lands_in_its_bin_at_any_rate(tmp_path, rate):
     time = np.arange(2 * rate) / rate
     samples = 1e-3 * np.random.default_rng(0).standard_normal(len(time))
     samples += 0.2 * np.sin(2 * np.pi * 3015 * time) * (abs(time - 1) < 0.1)
     pixels = image_of(tmp_path, samples, rate)
-    assert pixels[:, round(1 / BIRDSONG.frame_seconds)].argmax() == round(3015 * 512 / 22050)
-    assert not pixels[int(rate / 2 * 512 / 22050) + 1 :].any()
+    assert pixels[:, round(1 / BIRDSONG.frame_seconds)].argmax() == round(3015 * 512 / RATE)
+    assert not pixels[int(rate / 2 * 512 / RATE) + 1 :].any()
 
 
 def test_gain_and_channels_out_of_phase_change_nothing(tmp_path):
-    samples = chirp_in_noise(22050)
-    mono = image_of(tmp_path, samples, 22050).astype(int)
-    assert np.abs(image_of(tmp_path, np.stack([samples, -samples], 1) / 8, 22050) - mono).max() <= 1
+    samples = chirp_in_noise(RATE)
+    mono = image_of(tmp_path, samples, RATE).astype(int)
+    assert np.abs(image_of(tmp_path, np.stack([samples, -samples], 1) / 8, RATE) - mono).max() <= 1
 
 
 def test_a_whistle_that_fills_the_clip_is_not_taken_for_noise(tmp_path):
-    samples = 0.2 * np.sin(2 * np.pi * 100 / 512 * np.arange(22050))
-    samples += 0.003 * np.random.default_rng(0).standard_normal(22050)
-    assert (image_of(tmp_path, samples, 22050).argmax(0) == 100).all()
+    samples = 0.2 * np.sin(2 * np.pi * 100 / 512 * np.arange(RATE))
+    samples += 0.003 * np.random.default_rng(0).standard_normal(RATE)
+    assert (image_of(tmp_path, samples, RATE).argmax(0) == 100).all()
 
 
 def test_a_click_after_one_hour_lands_within_one_hop(tmp_path):
@@ -70,7 +72,7 @@ def test_a_click_after_one_hour_lands_within_one_hop(tmp_path):
 
 
 def test_cuts_agree_across_blocks_and_are_zero_outside(tmp_path):
-    whole = image_of(tmp_path, chirp_in_noise(22050, 13), 22050)
+    whole = image_of(tmp_path, chirp_in_noise(RATE, 9), RATE)
     image = Image(Sound.open(tmp_path / "a.wav"), BIRDSONG)
     padded = np.pad(whole, ((0, 0), (50, 50)))
     for start in (image.frames - 10, BLOCK - 20, -30):
