@@ -23,9 +23,7 @@ def test_read_fasta(race, tmp_path, count, length):
 
     seconds = race(lambda: deque(read_records(path, None, length), 0), {"htslib": htslib})
     rate, cost = count / seconds["ours"], seconds["ours"] / seconds["htslib"]
-    print(
-        f"\n{count} x {length}: {rate:,.0f} a second, {rate * length / 1e6:.0f} Mb/s, {cost:.1f}x htslib's time"
-    )
+    print(f"\n{count} x {length}: {rate:,.0f}/s, {rate * length / 1e6:.0f} Mb/s, {cost:.1f}x htslib's time")
 
 
 @pytest.mark.parametrize("count", [1_000, 10_000])

@@ -32,7 +32,7 @@ def read_fasta(path: Path) -> Iterator[Record]:
                 if entry.quality is not None:  # htslib takes a line that starts with + for FASTQ
                     raise ValueError("this is not FASTA")
                 header = f"{entry.name} {entry.comment or ''}".strip()
-                codes = _encode(entry.sequence)
+                codes = _encode(entry.sequence or "")
                 chrom, span = _place(header)
                 yield Record(header, content_status(codes), codes, chrom=chrom, span=span)
     except (ValueError, OSError) as error:
