@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ MARGIN_SAMPLES = 256
 
 @dataclass(frozen=True)
 class Sound:
-    """A sound file's header. No file stays open, so any thread may read from one `Sound`."""
+    """A sound file's header."""
 
     path: Path
     rate: int
@@ -49,18 +50,30 @@ class Sound:
     def seconds(self) -> float:
         return self.length / self.rate
 
+
+class Decoder:
+    """Keeps a sound file open: a freshly opened MP3 must be parsed from its beginning to find a place."""
+
+    def __init__(self, sound: Sound) -> None:
+        self.sound = sound
+
+    @cached_property
+    def _file(self) -> soundfile.SoundFile:
+        return soundfile.SoundFile(self.sound.path)  # closes itself with the decoder
+
     def read(self, start: int, stop: int, rate: int) -> np.ndarray:
         """Samples start..stop of the recording resampled to `rate`: (channels, stop - start) float32.
 
         What lies before the recording's beginning or after its end is zero.
         """
         # Decoding begins at an instant that is a whole sample at both rates, so times never drift.
-        ticks = math.gcd(self.rate, rate)
-        margin = MARGIN_SECONDS + MARGIN_SAMPLES / min(self.rate, rate)
+        own = self.sound.rate
+        ticks = math.gcd(own, rate)
+        margin = MARGIN_SECONDS + MARGIN_SAMPLES / min(own, rate)
         tick = max(0, math.floor((start / rate - margin) * ticks))
-        samples = self._decode(tick * (self.rate // ticks), math.ceil((stop / rate + margin) * self.rate))
-        if rate != self.rate:
-            samples = soxr.resample(samples, self.rate, rate)
+        samples = self._decode(tick * (own // ticks), math.ceil((stop / rate + margin) * own))
+        if rate != own:
+            samples = soxr.resample(samples, own, rate)
         skip = start - tick * (rate // ticks)
         lead = max(0, -skip)
         kept = samples[skip + lead : max(0, skip + stop - start)]
@@ -70,12 +83,13 @@ class Sound:
 
     def _decode(self, start: int, stop: int) -> np.ndarray:
         """(samples, channels) at the file's own rate; shorter than asked for at the file's end."""
-        start, stop = min(start, self.length), min(stop, self.length)
+        start, stop = min(start, self.sound.length), min(stop, self.sound.length)
         try:
-            samples, _ = soundfile.read(self.path, start=start, stop=stop, dtype="float32", always_2d=True)
+            self._file.seek(start)
+            samples = self._file.read(stop - start, dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:
-            where = f"between {start / self.rate:.1f} s and {stop / self.rate:.1f} s"
-            raise InputError(f"damaged {where}: {error.error_string}", self.path) from error
+            where = f"between {start / self.sound.rate:.1f} s and {stop / self.sound.rate:.1f} s"
+            raise InputError(f"damaged {where}: {error.error_string}", self.sound.path) from error
         if not np.isfinite(samples).all():
-            raise InputError("holds samples that are NaN or infinite", self.path)
+            raise InputError("holds samples that are NaN or infinite", self.sound.path)
         return samples

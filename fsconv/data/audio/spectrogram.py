@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy import fft, ndimage
 
-from fsconv.data.audio.sound import Sound
+from fsconv.data.audio.sound import Decoder, Sound
 from fsconv.data.errors import InputError
 
 BLOCK = 1024  # frames that share one estimate of the noise: 8 s of bird song
@@ -85,11 +85,12 @@ class Spectrogram:
         """How many frames are centred inside the recording."""
         return -(-sound.length * self.rate // (sound.rate * self.hop))
 
-    def block(self, sound: Sound, index: int) -> np.ndarray:
+    def block(self, decoder: Decoder, index: int) -> np.ndarray:
         """Frames index * BLOCK and on, to the next block or the recording's end: (bins, frames)."""
+        sound = decoder.sound
         stop = min((index + 1) * BLOCK, self.frames(sound))
         start = max(0, stop - BLOCK)  # a short last block looks back, for a full estimate of the noise
-        level = self._decibels(sound, start, stop)
+        level = self._decibels(decoder, start, stop)
         level -= _noise_over_time(level, self.low_bin) if self.noise == "time" else _running_median(level)
         level = level[index * BLOCK - start :]
         level -= self.threshold_db
@@ -98,10 +99,10 @@ class Spectrogram:
         level[:, max(0, math.ceil(sound.rate * self.size / (2 * self.rate)) - self.low_bin) :] = 0
         return np.rint(level, out=level).clip(0, 255).astype(np.uint8).T
 
-    def _decibels(self, sound: Sound, start: int, stop: int) -> np.ndarray:
+    def _decibels(self, decoder: Decoder, start: int, stop: int) -> np.ndarray:
         """(frames, bins), with a full-scale sine at 0 dB."""
         first = start * self.hop - self.size // 2
-        samples = sound.read(first, first + (stop - start - 1) * self.hop + self.size, self.rate)
+        samples = decoder.read(first, first + (stop - start - 1) * self.hop + self.size, self.rate)
         taper = (np.hanning(self.size + 1)[:-1] * (4 / self.size)).astype(np.float32)
         # Channels add as power: a sum of waveforms would cancel sound that reaches them out of phase.
         power = np.zeros((stop - start, self.bins), np.float32)
@@ -110,7 +111,7 @@ class Spectrogram:
             with np.errstate(over="ignore"):
                 power += np.abs(fft.rfft(frames * taper)[:, self.low_bin : self.high_bin]) ** 2
         if not np.isfinite(power).all():
-            raise InputError("holds samples far too large to be sound", sound.path)
+            raise InputError("holds samples far too large to be sound", decoder.sound.path)
         return 10 * np.log10(power / len(samples) + 10 ** (SILENCE_DB / 10))
 
 
@@ -124,7 +125,7 @@ class Image:
         self.sound = sound
         self.spectrogram = spectrogram
         self.frames = spectrogram.frames(sound)
-        self._block = lru_cache(maxsize=3)(lambda index: spectrogram.block(sound, index))
+        self._block = lru_cache(maxsize=3)(partial(spectrogram.block, Decoder(sound)))
 
     def cut(self, start: int, stop: int) -> np.ndarray:
         """Frames start..stop: (bins, stop - start), zero outside the recording."""

@@ -5,7 +5,7 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsconv.data.audio.sound import Sound
+from fsconv.data.audio.sound import Decoder, Sound
 from fsconv.data.errors import InputError
 
 
@@ -28,15 +28,15 @@ def test_any_stretch_equals_that_of_the_whole_file_resampled(sounds, which, star
     whole = noise(3, sound.rate, 2)
     whole = whole if sound.rate == 22050 else soxr.resample(whole, sound.rate, 22050)
     expected = np.pad(whole, ((3000, 20000), (0, 0)))[start + 3000 :][:length].T
-    np.testing.assert_allclose(sound.read(start, start + length, 22050), expected, atol=2e-5)
+    np.testing.assert_allclose(Decoder(sound).read(start, start + length, 22050), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("ending", ["wav", "flac", "ogg", "mp3"])
 def test_seeking_gives_the_samples_that_decoding_from_the_start_gives(tmp_path, ending):
     path = tmp_path / f"a.{ending}"
     soundfile.write(path, noise(4, 32000), 32000)
-    whole, sound = soundfile.read(path, dtype="float32")[0], Sound.open(path)
-    for start in (0, 20011, 64000, 120000):
+    whole, sound = soundfile.read(path, dtype="float32")[0], Decoder(Sound.open(path))
+    for start in (0, 20011, 28000, 120000, 64000):
         np.testing.assert_allclose(sound.read(start, start + 8000, 32000)[0], whole[start:][:8000], atol=1e-5)
 
 
@@ -57,4 +57,4 @@ def test_unusable_files_are_named_with_the_cause(tmp_path):
     }
     for name, cause in causes.items():
         with pytest.raises(InputError, match=f"{name}: .*{cause}"):
-            Sound.open(tmp_path / name).read(0, 32000, 8000)
+            Decoder(Sound.open(tmp_path / name)).read(0, 32000, 8000)
