@@ -81,9 +81,7 @@ def test_converted_model(race, name, style):
 
     seconds = race(step(converted), {"masked": step(stock), "packed": step(packed)})
     in_place, compact = (seconds["masked"] / seconds[key] for key in ("ours", "packed"))
-    print(
-        f"\n{name}, {style.__name__}, {tuple(x.shape)}: {in_place:.2f}x masked in place, {compact:.2f}x packed"
-    )
+    print(f"\n{name}, {style.__name__}, {tuple(x.shape)}: {in_place:.2f}x in place, {compact:.2f}x packed")
 
 
 @pytest.mark.parametrize("count", [8, 2000])

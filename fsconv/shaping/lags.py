@@ -66,7 +66,7 @@ class LagSums:
         for (length, sign), batch in self._waiting.items():
             padded = np.zeros((len(batch[0]), len(batch), *length))
             for i, planes in enumerate(batch):
-                padded[(slice(None), i, *map(slice, planes.shape[1:]))] = planes
+                padded[:, i][tuple(map(slice, planes.shape))] = planes
             spectra = fft.rfftn(padded, axes=range(-len(length), 0))
             conjugates = spectra.conj()
             if length not in self._spectra:

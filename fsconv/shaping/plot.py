@@ -31,6 +31,8 @@ def plot_design(design: Design, names: Sequence[str] | None, origin: Literal["up
         ax = shape.plot(parts[-1].add_subplot(rows, columns, i))
         scale = "x".join(map(str, layer.stride))
         ax.set_title(f"{name}\n{len(shape)} taps, cell = {scale}", fontsize="medium", parse_math=False)
+        if rank == 2:
+            ax.set_xticks(sorted({-shape.origin[1], 0, shape.kernel_size[1] - 1 - shape.origin[1]}))
         if rank == 1:
             ax.set(yticks=[], aspect="auto", box_aspect=0.15)
         elif origin == "lower":
