@@ -62,7 +62,7 @@ def print_tables(rows, bandwidth):
     for row in rows:
         tables[row["table"]].append(row)
     for title, table in tables.items():
-        print(f"\n{title:52} {'ms':>8} {'TFLOP/s':>8} {'of copy':>8} {'x cuDNN':>8}")
+        print(f"\n{title:52} {'ms':>8} {'TFLOP/s':>8} {'of copy':>8} {'x masked':>8}")
         ratios = [row["masked_seconds"] / row["seconds"] for row in table]
         for row, ratio in zip(table, ratios, strict=True):
             seconds, speed = row["seconds"], ""
@@ -77,7 +77,9 @@ def main():
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", ROOT / "build" / "gpu")))
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--only", default="", help="the cases that have all these words, as 'gene bf16'")
+    parser.add_argument(
+        "--only", default="", help="the cases that have all these words, as 'birdsong step bf16'"
+    )
     parser.add_argument("--no-tests", action="store_true", help="the benchmark alone")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries out this script")
     parser.add_argument("--compile", type=int, nargs=2, help=argparse.SUPPRESS)  # a worker's share: i of n
@@ -85,7 +87,7 @@ def main():
     device, out = options.device, options.out.resolve()
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    cases = [case for case in all_cases() if set(options.only.split()) <= set(map(str, case))]
+    cases = [case for case in all_cases() if set(options.only.split()) <= case.words]
     if options.compile:
         for case in cases[options.compile[0] :: options.compile[1]]:
             compile_case(case, device, options.batch)

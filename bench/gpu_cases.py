@@ -23,6 +23,10 @@ class Case(NamedTuple):
     layout: str
     graph: bool = False
 
+    @property
+    def words(self):
+        return {self.family, "step" if self.layer is None else "layer", self.precision, self.layout}
+
 
 def all_cases():
     """Those with a target first, in case time runs out."""

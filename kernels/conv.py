@@ -51,7 +51,7 @@ class Conv(NamedTuple):
 @device_function
 def begin(program: tl.tensor, memory: tl.tensor, window: tl.tuple, C: tl.constexpr) -> tl.tuple:
     """A program's block of rows, its phase, the range of its taps, and its rows' anchors."""
-    PLANAR: tl.constexpr = C.taps.access.planar
+    TURNED: tl.constexpr = C.taps.access.turned
     if C.phases is None:
         block, phase, first, last = program, 0, 0, C.tap_count
     else:
@@ -59,7 +59,7 @@ def begin(program: tl.tensor, memory: tl.tensor, window: tl.tuple, C: tl.constex
         first = look_up(phase, memory, C.phases.bounds, False)
         last = look_up(phase + 1, memory, C.phases.bounds, False)
     rows, cells = deal_rows(block, C.tile.rows, C.pooling, C.out.wide)
-    return block, phase, first, last, anchors(down(rows, PLANAR), down(cells, PLANAR), window, C.taps)
+    return block, phase, first, last, anchors(down(rows, TURNED), down(cells, TURNED), window, C.taps)
 
 
 @device_function
@@ -96,13 +96,13 @@ def finish(
             origin = look_up(phase, memory, C.phases.origins[axis], WIDE)
             offsets += origin * reveal(strides[axis], WIDE) * C.out.column_run
             inside = grid[axis + 1] * C.phases.step[axis] + origin < reveal(sizes[axis], WIDE)
-            mask &= down(inside, C.out.planar)
+            mask &= down(inside, C.out.turned)
     if C.pooling.cells > 1:
         result, cells = max_pool(total, C.pooling, out.dtype.element_ty)
-        tl.store(positions + offsets, upright(cells, C.out.planar), mask)
+        tl.store(positions + offsets, upright(cells, C.out.turned), mask)
     else:
         result = narrow(total, out.dtype.element_ty)
-    tl.store(out + offsets, upright(result, C.out.planar), mask)
+    tl.store(out + offsets, upright(result, C.out.turned), mask)
 
 
 @triton.jit

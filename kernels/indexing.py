@@ -7,10 +7,13 @@ loads from that arithmetic alone, so there is no alignment hint that could be wr
 from math import gcd, prod
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 
 from .launch import Ints, View
 from .numerics import as_index, device_function, hide, reveal
+
+LANES_FOLLOW_LAST_AXIS = not triton.__version__.startswith("3.6.")
 
 
 class Access(NamedTuple):
@@ -18,7 +21,7 @@ class Access(NamedTuple):
 
     row_run: int  # this many consecutive rows are adjacent in memory, and aligned
     column_run: int
-    planar: bool  # whether a warp's lanes should go along the rows
+    turned: bool  # whether tiles are held as (columns, rows); see `is_turned`
     wide: bool
 
 
@@ -66,6 +69,14 @@ def row_run(view: View) -> int:
     return view.vector if view.aligned and stride == 1 and gcd(size, *steps) % view.vector == 0 else 1
 
 
+def is_turned(view: View, run: int) -> bool:
+    """Whether to hold tiles transposed, so that a warp's lanes go to neighbours in memory.
+
+    Lanes follow the runs. Where there are none, they follow a fixed axis of the tile.
+    """
+    return run == 1 and view.planar == LANES_FOLLOW_LAST_AXIS
+
+
 def as_matrix(view: View, group: int, wide: bool, by_rows: bool = True) -> tuple[Layout, Access]:
     """A view (N, C, *spatial) as `load_tile` and `store_tile` want it. `by_rows` allows runs of rows."""
     across = column_run(view, group)
@@ -80,7 +91,7 @@ def as_matrix(view: View, group: int, wide: bool, by_rows: bool = True) -> tuple
         tuple(hide(stride // run) for stride in strides),
         hide(view.strides[1] // down),
     )
-    return layout, Access(down, across, view.planar, wide)
+    return layout, Access(down, across, is_turned(view, run), wide)
 
 
 @device_function
@@ -107,24 +118,21 @@ def unravel(index: tl.tensor, axes: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
 
 
 @device_function
-def down(values: tl.tensor, PLANAR: tl.constexpr) -> tl.tensor:
-    """One value per row, for a tile that is held transposed if PLANAR.
-
-    Where no axis has runs, Triton spreads a warp along a tile's last axis.
-    """
-    return tl.expand_dims(values, 0 if PLANAR else 1)
+def down(values: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+    """One value per row, shaped for a tile as it is held."""
+    return tl.expand_dims(values, 0 if TURNED else 1)
 
 
 @device_function
-def across(values: tl.tensor, PLANAR: tl.constexpr) -> tl.tensor:
+def across(values: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
     """One value per column, to go with `down`."""
-    return tl.expand_dims(values, 1 if PLANAR else 0)
+    return tl.expand_dims(values, 1 if TURNED else 0)
 
 
 @device_function
-def upright(tile: tl.tensor, PLANAR: tl.constexpr) -> tl.tensor:
+def upright(tile: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
     """Between a (rows, columns) tile and the way that it is held, in either direction."""
-    if PLANAR:
+    if TURNED:
         tile = tl.trans(tile)
     return tile
 
@@ -150,8 +158,8 @@ def locate(
     offsets = offsets * (A.row_run * A.column_run)
     if A.row_run > 1:
         offsets += rows % A.row_run
-    offsets = down(offsets, A.planar) + across(column_offsets(columns, layout.column_stride, A), A.planar)
-    return offsets, down(runs < reveal(layout.rows, A.wide), A.planar) & across(live, A.planar)
+    offsets = down(offsets, A.turned) + across(column_offsets(columns, layout.column_stride, A), A.turned)
+    return offsets, down(runs < reveal(layout.rows, A.wide), A.turned) & across(live, A.turned)
 
 
 @device_function
@@ -160,7 +168,7 @@ def load_tile(
 ) -> tl.tensor:
     """A (rows, columns) tile, with zeros outside the matrix."""
     offsets, mask = locate(rows, columns, live, layout, A)
-    return upright(tl.load(base + offsets, mask, other=0), A.planar)
+    return upright(tl.load(base + offsets, mask, other=0), A.turned)
 
 
 @device_function
@@ -174,4 +182,4 @@ def store_tile(
     A: tl.constexpr,
 ) -> None:
     offsets, mask = locate(rows, columns, live, layout, A)
-    tl.store(base + offsets, upright(tile, A.planar), mask)
+    tl.store(base + offsets, upright(tile, A.turned), mask)

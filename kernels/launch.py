@@ -95,6 +95,9 @@ class Plan:
         """
         slots = tuple(view and view.slot for view in views)
         options = {"num_warps": config.tile.warps, "num_stages": config.tile.stages, "enable_fp_fusion": True}
+        if config.tile.stages > 1:
+            # Left to itself, ptxas spills to make room for blocks that shared memory would not admit.
+            options["maxnreg"] = 255
         self.launches.append(Launch(kernel, programs, slots, (*numbers, constant(config)), config, options))
 
     def run(self, tensors: tuple[Any, ...]) -> None:

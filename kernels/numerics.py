@@ -88,3 +88,11 @@ def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexp
         if TF32:  # so that tests without a GPU see TF32's real error
             a, b = truncate_tf32(a), truncate_tf32(b)
     return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee")
+
+
+@device_function
+def sum_rows(tile: tl.tensor) -> tl.tensor:
+    """A GPU adds in a tree. The interpreter would add row by row, with several times the error."""
+    if INTERPRETED and tile.shape[0] > 16:
+        tile = tl.sum(tl.reshape(tile, (8, tile.shape[0] // 8, tile.shape[1])), 0)
+    return tl.sum(tile, 0)

@@ -1,7 +1,7 @@
 """Which kernel serves a layer, and in what tiles: plain functions of the problem, with no tuning runs.
 
-An input's size can change the answer only once (`conv_tile` has a smaller tile for jobs that would leave
-the GPU idle), so new sizes cause few compilations.
+An input's size changes a tile at most once (`conv_tile` and `total_tile` have another for small jobs), so
+new sizes cause few compilations.
 """
 
 from typing import NamedTuple
@@ -51,11 +51,6 @@ def is_direct(groups: int, inputs: int, outputs: int) -> bool:
 def multiplies_first(groups: int, inputs: int, outputs: int, taps: int) -> bool:
     """Whether a pixel's products with all taps are fewer than its channels, and so cheaper to shift."""
     return groups == 1 and outputs <= THIN and taps > 2 and outputs * taps <= inputs
-
-
-def uses_fragments(machine: Machine, precision: Precision) -> bool:
-    """Whether the weight gradient needs `gather_fragments`."""
-    return precision.tf32 and machine.capability == 90
 
 
 def _cover(size: int, least: int, most: int) -> int:
@@ -111,9 +106,6 @@ def sums_tile(machine: Machine, rows: int, columns: int, precision: Precision, t
         return Tile(_cover(rows, 16, 64), columns, min(4096 // columns, 128), 4, 3)
     most = 256 if machine.capability == 90 else 128
     depth = _depth(machine, precision.itemsize)
-    if uses_fragments(machine, precision):  # 32 rows to a warp
-        rows, columns = _fit(rows, 128, 256 if columns > 64 else 128), _fit(columns, 16, 128)
-        return _pipeline(machine, rows, columns, depth, precision.itemsize)._replace(warps=rows // 32)
     return _pipeline(machine, _fit(rows, 64, 128), _fit(columns, 16, most), depth, precision.itemsize)
 
 

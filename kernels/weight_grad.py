@@ -13,9 +13,19 @@ import triton
 import triton.language as tl
 
 from . import tiles
-from .indexing import Access, as_matrix, down, load_tile, row_run, span
+from .indexing import Access, across, as_matrix, down, load_tile, row_run, span, upright
 from .launch import Ints, Plan, View, needs_wide
-from .numerics import as_index, device_function, hide, multiply_add, narrow, reveal, round_tf32, widen
+from .numerics import (
+    as_index,
+    device_function,
+    hide,
+    multiply_add,
+    narrow,
+    reveal,
+    round_tf32,
+    sum_rows,
+    widen,
+)
 from .pack import channels_last, pixels_last
 from .tables import make_tables
 from .window import Taps, anchors, as_window, gather, gather_tile, reach
@@ -33,7 +43,6 @@ class Sums(NamedTuple):
     column_blocks: int
     tf32: bool
     thin: bool  # whether the operands come unpacked, and so pass through registers
-    fragments: bool  # see `gather_fragments`
 
 
 @device_function
@@ -49,41 +58,6 @@ def begin(workspace: tl.tensor, steps: tl.tuple, C: tl.constexpr, GROUPS: tl.con
     last = tl.minimum(first + reveal(steps[0], False), reveal(steps[1], False))
     workspace += part.to(tl.int64) * ((C.tap_count * C.inputs + 1) * C.groups * C.outputs)
     return row_block, span(column_block, C.tile.columns, C.grad.wide), group, first, last, workspace
-
-
-@device_function
-def gather_fragments(
-    x: tl.tensor,
-    step: tl.tensor,
-    row_block: tl.tensor,
-    group: tl.tensor,
-    memory: tl.tensor,
-    window: tl.tuple,
-    C: tl.constexpr,
-) -> tl.tensor:
-    """A (rows, pixels) tile of `x` for TF32 on Hopper, with its rows in the order of `fragment_rows`.
-
-    wgmma can't transpose 32-bit operands, and Triton would copy them one number at a time. So the tile is
-    loaded as a list of 4-channel vectors, in the order that gives each thread the very numbers that wgmma
-    wants from its registers: for every fourth pixel, rows r and r + 8 in both halves of the tile.
-    """
-    QUADS: tl.constexpr = C.tile.rows // 4
-    vectors = tl.arange(0, QUADS * C.tile.depth)[:, None]
-    pixels = as_index(step, C.grad.wide) * C.tile.depth + vectors // (4 * QUADS) * 4 + vectors % 4
-    quads = as_index(row_block, C.grad.wide) * QUADS + vectors // 4 % QUADS
-    taps = quads // (C.inputs // 4)
-    inputs = group * C.inputs + quads % (C.inputs // 4) * 4 + tl.arange(0, 4)[None, :]
-    tile = gather(
-        x, anchors(pixels, 0, window, C.taps), taps, inputs, taps < C.tap_count, memory, window, C.taps
-    )
-    tile = tl.permute(tl.reshape(tile, (C.tile.depth // 4, QUADS // 8, 8, 4, 2, 2)), (4, 1, 5, 2, 0, 3))
-    return tl.reshape(tile, (C.tile.rows, C.tile.depth))
-
-
-@device_function
-def fragment_rows(rows: tl.tensor) -> tl.tensor:
-    blocks = tl.reshape(rows, (rows.shape[0] // 32, 8, 2, 2))
-    return tl.reshape(tl.permute(blocks, (2, 0, 3, 1)), rows.shape)
 
 
 @triton.jit
@@ -111,30 +85,27 @@ def matrix_sums_kernel(
         bias = tl.full((C.tile.depth, C.tile.columns), 0, tl.float32)
         for step in tl.range(first, last, num_stages=C.tile.stages):
             bias += widen(load_tile(grad, span(step, C.tile.depth, WIDE), channels, live, layout, C.grad))
-        tl.store(workspace + BIAS_ROW * CHANNELS + channels, tl.sum(bias, 0), live)
+        tl.store(workspace + BIAS_ROW * CHANNELS + channels, sum_rows(bias), live)
     else:
-        taps, inputs = rows // C.inputs, group * C.inputs + rows % C.inputs
+        # Packed, `x` is loaded as the product wants it: Triton doesn't pipeline a load behind a transpose.
+        TURNED: tl.constexpr = C.thin and not C.taps.access.turned
+        taps, inputs = down(rows // C.inputs, TURNED), down(group * C.inputs + rows % C.inputs, TURNED)
         total = tl.full((C.tile.rows, C.tile.columns), 0, tl.float32)
         bias = tl.full((C.tile.depth, C.tile.columns), 0, tl.float32)
         for step in tl.range(first, last, num_stages=C.tile.stages):
             pixels = span(step, C.tile.depth, WIDE)
-            if C.fragments:
-                a = gather_fragments(x, step, row_block, group, memory, window, C)
-            else:
-                anchor = anchors(down(pixels, C.taps.access.planar), 0, window, C.taps)
-                a = tl.trans(gather_tile(x, anchor, taps, inputs, taps < C.tap_count, memory, window, C.taps))
+            anchor = anchors(across(pixels, TURNED), 0, window, C.taps)
+            a = upright(gather(x, anchor, taps, inputs, taps < C.tap_count, memory, window, C.taps), TURNED)
             b = load_tile(grad, pixels, channels, live, layout, C.grad)
             if C.thin:
                 bias += widen(b)
             if C.tf32:  # `b` has to stay in shared memory
                 a = round_tf32(a)
             total = multiply_add(a, b, total, C.tf32)
-        if C.fragments:
-            rows = fragment_rows(rows)
         mask = (rows < BIAS_ROW)[:, None] & live[None, :]
         tl.store(workspace + rows[:, None] * CHANNELS + channels[None, :], total, mask)
         if C.thin and row_block == 0:
-            tl.store(workspace + BIAS_ROW * CHANNELS + channels, tl.sum(bias, 0), live)
+            tl.store(workspace + BIAS_ROW * CHANNELS + channels, sum_rows(bias), live)
 
 
 @triton.jit
@@ -159,7 +130,7 @@ def direct_sums_kernel(
     totals = (bias,) * C.tile.rows
     for step in range(first, last):
         pixels = span(step, C.tile.depth, WIDE)
-        anchor = anchors(down(pixels, C.taps.access.planar), 0, window, C.taps)
+        anchor = anchors(down(pixels, C.taps.access.turned), 0, window, C.taps)
         b = widen(load_tile(grad, pixels, channels, live, layout, C.grad))
         bias += b
         updated: tl.tuple = ()
@@ -172,9 +143,9 @@ def direct_sums_kernel(
         totals = updated
     for index in tl.static_range(C.tile.rows):
         if top + index < BIAS_ROW:
-            tl.store(workspace + (top + index) * CHANNELS + channels, tl.sum(totals[index], 0), live)
+            tl.store(workspace + (top + index) * CHANNELS + channels, sum_rows(totals[index]), live)
     if row_block == 0:
-        tl.store(workspace + BIAS_ROW * CHANNELS + channels, tl.sum(bias, 0), live)
+        tl.store(workspace + BIAS_ROW * CHANNELS + channels, sum_rows(bias), live)
 
 
 class Total(NamedTuple):
@@ -216,12 +187,12 @@ def total_kernel(
     tl.store(pointers, total, live[:, None] & (rows == WEIGHTS)[None, :])
 
 
-def _loadable_grad(plan: Plan, grad: View, groups: int, fragments: bool) -> View:
+def _loadable_grad(plan: Plan, grad: View, groups: int) -> View:
     """`grad` in a layout that asynchronous copies can feed to the tensor cores."""
     if row_run(grad) == grad.vector:
         return grad
     # wgmma can't transpose 32-bit operands, and Triton's way round, a copy per number, suits few channels.
-    transposed = fragments and grad.sizes[1] // groups > 64
+    transposed = plan.tf32 and plan.machine.capability == 90 and grad.sizes[1] // groups > 64
     if transposed or grad.sizes[1] // groups % grad.vector:
         return pixels_last(plan, grad)
     return channels_last(plan, grad, groups, False)
@@ -237,10 +208,8 @@ def plan_weight_grad(
     pixels = grad.sizes[0] * prod(grid)
     direct = tiles.is_direct(groups, true_inputs, outputs)
     thin = true_inputs <= tiles.THIN
-    precision = tiles.Precision(x.dtype.itemsize, plan.tf32)
-    fragments = tiles.uses_fragments(plan.machine, precision) and not thin
     if not thin:
-        x, grad = channels_last(plan, x, groups, False), _loadable_grad(plan, grad, groups, fragments)
+        x, grad = channels_last(plan, x, groups, False), _loadable_grad(plan, grad, groups)
     inputs = x.sizes[1] // groups
     rows = tap_count * inputs
 
@@ -249,6 +218,7 @@ def plan_weight_grad(
         blocks = triton.cdiv(rows, tile.rows), triton.cdiv(channels, tile.columns), 1
         x_group, grad_group = channels if inputs == outputs == 1 else 1, channels
     else:
+        precision = tiles.Precision(x.dtype.itemsize, plan.tf32)
         tile = tiles.sums_tile(plan.machine, rows, outputs, precision, thin)
         blocks = triton.cdiv(rows, tile.rows) + (not thin), triton.cdiv(outputs, tile.columns), groups
         x_group, grad_group = inputs, outputs
@@ -262,9 +232,7 @@ def plan_weight_grad(
     tables, memory = make_tables(plan, [*zip(*offsets, strict=True)])
     window, taps = as_window(x, x_group, grid, tables, stride, ones, wide, tile.cached)
     layout, access = as_matrix(grad, grad_group, wide, by_rows=not direct)
-    config = Sums(
-        groups, inputs, outputs, tap_count, taps, access, tile, *blocks[:2], plan.tf32, thin, fragments
-    )
+    config = Sums(groups, inputs, outputs, tap_count, taps, access, tile, *blocks[:2], plan.tf32, thin)
     kernel = direct_sums_kernel if direct else matrix_sums_kernel
     arguments = window, layout, (hide(part_steps), hide(steps))
     views = x, grad, workspace, memory

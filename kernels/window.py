@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .indexing import Access, across, column_offsets, column_run, divisors, unravel, upright
+from .indexing import Access, across, column_offsets, column_run, divisors, is_turned, unravel, upright
 from .launch import Ints, View
 from .numerics import device_function, hide, reveal
 from .tables import Table, look_up
@@ -60,7 +60,7 @@ def as_window(
         hide(x.strides[1]),
     )
     cell_steps = tuple(prod(pool[axis + 1 :]) for axis in range(len(pool)))
-    return window, Taps(offsets, stride, pool, cell_steps, Access(1, run, x.planar, wide), cached)
+    return window, Taps(offsets, stride, pool, cell_steps, Access(1, run, is_turned(x, run), wide), cached)
 
 
 @device_function
@@ -127,6 +127,6 @@ def gather_tile(
     T: tl.constexpr,
 ) -> tl.tensor:
     """`gather` as a (rows, columns) tile, for anchors that run `down` and a tap and channel per column."""
-    PLANAR: tl.constexpr = T.access.planar
-    taps, channels, live = across(taps, PLANAR), across(channels, PLANAR), across(live, PLANAR)
-    return upright(gather(x, anchor, taps, channels, live, memory, window, T), PLANAR)
+    TURNED: tl.constexpr = T.access.turned
+    taps, channels, live = across(taps, TURNED), across(channels, TURNED), across(live, TURNED)
+    return upright(gather(x, anchor, taps, channels, live, memory, window, T), TURNED)

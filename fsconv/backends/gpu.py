@@ -85,7 +85,7 @@ def _plan_input_grad(
 def _machine(device: int) -> Machine:
     if device < 0:
         return INTERPRETER
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack one of these fields
     return Machine(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 

@@ -6,6 +6,7 @@ without tensor-core instructions and asynchronous loads. Run it without TRITON_I
 
 import argparse
 import itertools
+import random
 import re
 import subprocess
 import sys
@@ -128,8 +129,9 @@ def inspect(job):
         hopper = job.arch == 90 and job.config.tile.rows >= 64
         if not re.search(r"wgmma\.mma_async" if hopper else r"mma\.sync|tcgen05\.mma", ptx):
             faults.append("no tensor-core instructions")
-        if not job.config.thin and not re.search(r"cp\.async\.c[ag]\.shared\.global.*0x10", ptx):
-            faults.append("no 16-byte asynchronous loads")
+        waits = re.search(r"tt\.load .*x\d+x!tt\.ptr<b?f\d+>", binary.asm["ttgir"])  # for a whole tile
+        if not job.config.thin and (waits or not re.search(r"cp\.async\.c[ag]\.shared", ptx)):
+            faults.append("an operand isn't loaded asynchronously")
     tile = "x".join(map(str, job.config.tile[:3]))
     facts = f"sm_{job.arch} {job.precision} {binary.name:18} {tile:11} {registers:3} registers"
     return f"{facts} {binary.metadata.shared / 1024:5.1f} KiB  {job.title}", faults
@@ -140,7 +142,7 @@ def main():
     parser.add_argument("--arch", type=int, nargs="+", choices=MACHINES, default=[80, 86, 90])
     parser.add_argument("--precision", nargs="+", choices=DTYPES, default=["bf16", "tf32"])
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS)
-    parser.add_argument("--passes", nargs="+", choices=PASSES, default=["forward_pool", *PASSES])
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument("--routes", action="store_true", help="the tests' small layers instead")
     parser.add_argument("--only", default="", help="the layers whose titles match this pattern")
     parser.add_argument("--all", action="store_true", help="every binary, and not one for each tile")
@@ -149,12 +151,13 @@ def main():
         c for c in (ROUTES.items() if options.routes else workload_cases()) if re.search(options.only, c[0])
     ]
     jobs = {}
-    settings = dict.fromkeys(options.passes), cases, options.arch, options.precision, options.layout
-    for name, (title, case), *setting in itertools.product(*settings):
-        for job in jobs_of(title, case, name, *setting):
-            jobs.setdefault(job.binary if options.all else job.configuration, job)
+    settings = cases, options.passes, options.arch, options.precision, options.layout
+    for (title, case), *setting in itertools.product(*settings):
+        for job in jobs_of(title, case, *setting):
+            jobs.setdefault(job.binary if options.all else job.configuration, []).append(job)
     failures = 0
-    for job in jobs.values():
+    for alike in jobs.values():
+        job = random.Random(len(alike) + alike[0].arch).choice(alike)  # a spread of passes and layouts
         facts, faults = inspect(job)
         print(facts + "".join(f"  FAULT: {fault}" for fault in faults), flush=True)
         failures += bool(faults)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -22,9 +23,12 @@ def compiled(*options):
 
 
 def test_the_workloads_kernels_fit_and_use_tensor_cores():
-    report = compiled()
-    assert report.returncode == 0, report.stdout + report.stderr
-    assert all(f"sm_{arch} tf32 matrix_sums_kernel" in report.stdout for arch in (80, 86, 90))
+    architectures = 80, 86, 90
+    with ThreadPoolExecutor() as pool:
+        reports = list(pool.map(compiled, (f"--arch={arch}" for arch in architectures)))
+    for arch, report in zip(architectures, reports, strict=True):
+        assert report.returncode == 0, report.stdout + report.stderr
+        assert f"sm_{arch} tf32 matrix_sums_kernel" in report.stdout
 
 
 def test_phases_and_long_tables_compile():

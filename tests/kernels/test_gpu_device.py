@@ -141,8 +141,9 @@ def test_tensors_on_another_gpu():
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize(("layout", "extra"), list(itertools.product(LAYOUTS, (-(2**18), 1))))
+@pytest.mark.parametrize(("layout", "extra"), list(itertools.product(LAYOUTS, (-3 * 2**24, -1, 1))))
 def test_just_under_and_over_2_to_the_31_elements(layout, extra):
+    """The smallest is about the most that 32-bit indices serve, since they must reach into the padding."""
     if torch.cuda.get_device_properties(0).total_memory < 30 * 2**30:
         pytest.skip("needs 30 GiB")
     lags, length = fsconv.Shape([-3, 0]), 2**27 + extra

@@ -167,6 +167,12 @@ def test_pool_picks_torchs_cell_among_ties_nan_and_infinities(dtype, pool):
     assert torch.equal(positions.cpu()[expected != 0].long(), cells[expected != 0])
 
 
+@pytest.mark.parametrize("flag", ["tf32", "ieee"])
+def test_tf32_follows_torchs_flag(monkeypatch, flag):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", flag)
+    assert gpu._allows_tf32(0) == (flag == "tf32")
+
+
 def test_magic_numbers_divide_exactly():
     rng = np.random.default_rng(0)
     for size in [*range(1, 300), 2**30, 2**30 + 1, 2**31 - 1, *rng.integers(1, 2**31, 300).tolist()]:
