@@ -33,7 +33,7 @@ def race_layer(race, table, workload, batch, layout, step="all", bfloat16=False)
     ours, out = one_pass(layer, x, step, bfloat16)
     for name, peer in peers.items():
         peers[name], expected = one_pass(peer, x, step, bfloat16)
-        assert (out - expected).abs().max() < (0.1 if bfloat16 else 1e-4), name
+        assert (out - expected).norm() < (0.1 if bfloat16 else 1e-5) * out.norm(), name  # the same layer
     flops = tuple(count * (3 if step == "all" else 1) for count in workload.flops(batch))
     race(ours, peers, table, name=workload.name, step=step, flops=flops)
 

@@ -72,6 +72,5 @@ def test_peak_memory(race, index, layout):
     freed_at_once = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     output = subprocess.check_output(command, cwd=Path(__file__).parent, env=freed_at_once)
     ours, masked = (int(kilobytes) / 1000 for kilobytes in output.split())
-    race.remark(
-        f"peak memory, batch 8, {layout}: {WORKLOADS['other'][index].name} {ours:.1f} MB, masked {masked:.1f} MB"
-    )
+    name = WORKLOADS["other"][index].name
+    race.remark(f"peak memory, batch 8, {layout}, {name}: {ours:.1f} MB, masked {masked:.1f} MB")

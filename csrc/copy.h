@@ -33,7 +33,10 @@ struct Float16 {
     const Bits bits = __builtin_convertvector(items, Bits), magnitude = bits & 0x7fff;
     const Bits normal = (magnitude << 13) + kRebias;
     const Bits tiny = (Bits)(__builtin_convertvector((Whole)magnitude, Quad) * 0x1p-24f);
-    return (Quad)((magnitude < 0x400 ? tiny : magnitude < 0x7c00 ? normal : normal + kRebias) | bits >> 15 << 31);
+    return (Quad)((magnitude < 0x400    ? tiny
+                   : magnitude < 0x7c00 ? normal
+                                        : normal + kRebias) |
+                  bits >> 15 << 31);
   }
   static FSCONV_INLINE Halves narrow(Quad values) {
     const Bits bits = (Bits)values, magnitude = bits & 0x7fffffff;
@@ -97,19 +100,36 @@ struct Copier {
     write(to + 3 * to_row, shuffle<2, 3, 6, 7>(high01, high23));
   }
 
-  // `along` is contiguous in the tensor whose rows lie further apart, `across` in the other. It follows 16 of
-  // those at a time, few enough for the prefetcher, and finishes four cache lines before it starts the next
-  // four, since far rows often share a cache set. A ragged end overlaps the block before it.
-  template <bool kFromRowsFar>
-  static void transpose(Out* to, const In* from, Walk along, Walk across) {
-    for (Index i0 = 0; i0 < across.size; i0 += 16)
-      for (Index j0 = 0; j0 < along.size; j0 += 16)
-        for (Index i1 = i0; i1 < std::min(i0 + 16, across.size); i1 += 4)
-          for (Index j1 = j0; j1 < std::min(j0 + 16, along.size); j1 += 4) {
-            const Index i = std::min(i1, across.size - 4), j = std::min(j1, along.size - 4);
-            if (kFromRowsFar) turn(to + i + j * along.to, along.to, from + i * across.from + j, across.from);
-            else turn(to + i * across.to + j, across.to, from + i + j * along.from, along.from);
+  // `along` is contiguous in the tensor whose rows lie further apart, `across` in the other. It follows 16
+  // far rows at a time, and finishes a cache line in four of them before it starts the next four, since far
+  // rows often share a cache set. A ragged end overlaps the block before it.
+  template <bool kFromRowsFar, int kLength>
+  static void transpose(Out* to, const In* from, const Walk along, const Walk across) {
+    for (Index band = 0; band < across.size; band += 16) {
+      const Index band_end = std::min(band + 16, across.size);
+      for (Index j0 = 0; j0 < along.size; j0 += kLength) {
+        const Index j = std::min(j0, along.size - kLength);
+        for (Index i0 = band; i0 < band_end; i0 += 4) {
+          const Index i = std::min(i0, across.size - 4);
+          Out* out = to + (kFromRowsFar ? i + j * along.to : i * across.to + j);
+          const In* in = from + (kFromRowsFar ? i * across.from + j : i + j * along.from);
+          FSCONV_UNROLL
+          for (int row = 0; row < 4; ++row) {
+            if (kFromRowsFar)
+              __builtin_prefetch(in + row * across.from + 64);
+            else
+              __builtin_prefetch(out + row * across.to + 64, 1);
           }
+          FSCONV_UNROLL
+          for (int k = 0; k < kLength; k += 4) {
+            if (kFromRowsFar)
+              turn(out + k * along.to, along.to, in + k, across.from);
+            else
+              turn(out + k, across.to, in + k * along.from, along.from);
+          }
+        }
+      }
+    }
   }
 
   // `a` has the smallest stride in `to`.
@@ -124,7 +144,10 @@ struct Copier {
         if (i < a.size) write(to + a.size - 4, read(from + a.size - 4));
       }
     } else if (a.to == 1 && b.from == 1 && a.size >= 4 && b.size >= 4) {
-      a.from >= b.to ? transpose<true>(to, from, b, a) : transpose<false>(to, from, a, b);
+      if (a.from >= b.to)
+        (b.size >= 16 ? transpose<true, 16> : transpose<true, 4>)(to, from, b, a);
+      else
+        (a.size >= 16 ? transpose<false, 16> : transpose<false, 4>)(to, from, a, b);
     } else {
       if (a.size < 8 && b.size > a.size) std::swap(a, b);
       for (Index j = 0; j < b.size; ++j, to += b.to, from += b.from)
@@ -138,15 +161,18 @@ struct Copier {
     if (count == 2) return plane(static_cast<Out*>(to), static_cast<const In*>(from), walks[0], walks[1]);
     const Walk outer = walks[count - 1];
     for (Index i = 0; i < outer.size; ++i) {
-      run(static_cast<Out*>(to) + i * outer.to, static_cast<const In*>(from) + i * outer.from, walks, count - 1);
+      run(static_cast<Out*>(to) + i * outer.to, static_cast<const In*>(from) + i * outer.from, walks,
+          count - 1);
     }
   }
 };
 
 template <class Other>
 void copy_as(const View& to, const View& from, const Walk* walks, int count) {
-  if (to.dtype == Dtype::f32) Copier<Float32, Other>::run(to.data, from.data, walks, count);
-  else Copier<Other, Float32>::run(to.data, from.data, walks, count);
+  if (to.dtype == Dtype::f32)
+    Copier<Float32, Other>::run(to.data, from.data, walks, count);
+  else
+    Copier<Other, Float32>::run(to.data, from.data, walks, count);
 }
 
 // The views have the sizes of `to`, and at least one of them is float32.
@@ -173,10 +199,14 @@ void copy(const View& to, const View& from) {
     if (walks[i].from == 1) std::rotate(walks + 1, walks + i, walks + i + 1);
   }
   switch (to.dtype == Dtype::f32 ? from.dtype : to.dtype) {
-    case Dtype::f32: return copy_as<Float32>(to, from, walks, count);
-    case Dtype::bf16: return copy_as<BFloat16>(to, from, walks, count);
-    case Dtype::f16: return copy_as<Float16>(to, from, walks, count);
-    case Dtype::u8: return copy_as<UInt8>(to, from, walks, count);
+    case Dtype::f32:
+      return copy_as<Float32>(to, from, walks, count);
+    case Dtype::bf16:
+      return copy_as<BFloat16>(to, from, walks, count);
+    case Dtype::f16:
+      return copy_as<Float16>(to, from, walks, count);
+    case Dtype::u8:
+      return copy_as<UInt8>(to, from, walks, count);
   }
 }
 
@@ -194,7 +224,10 @@ Pitch vector_rows(const View& maps) {
 // Floats at `data`, with the sizes of `like` and one pixel after another.
 View pixel_major(float* data, const View& like, Pitch pitch) {
   const Index row = pitch.pixel * like.size[kWidth], plane = row * like.size[kHeight];
-  return {data, Dtype::f32, like.size, {plane * like.size[kDepth], pitch.group, pitch.channel, plane, row, pitch.pixel}};
+  return {data,
+          Dtype::f32,
+          like.size,
+          {plane * like.size[kDepth], pitch.group, pitch.channel, plane, row, pitch.pixel}};
 }
 
 // Whether kernels that expect `pitch` can work on `maps` where it lies.
@@ -209,7 +242,8 @@ View readable(const View& maps, Scratch& scratch) {
   const Pitch pitch = vector_rows(maps);
   if (fits(maps, pitch)) return maps;
   const Index count = maps.pixels() * pitch.pixel;
-  const View staged = pixel_major(maps.size[kChannel] % kLanes ? scratch.zeros(count) : scratch.get(count), maps, pitch);
+  const View staged =
+      pixel_major(maps.size[kChannel] % kLanes ? scratch.zeros(count) : scratch.get(count), maps, pitch);
   copy(staged, maps);
   return staged;
 }

@@ -21,6 +21,7 @@ struct Piece {
   Index length, step;  // along a pixel's channels
   Index tap_size, width;
   bool relu;
+  void (*const* kernels)(const Tile&, const Piece&);  // by rows - 1
 };
 
 // Rounding errors grow with the length of a sum, so after this many steps the next tap starts a new one.
@@ -58,7 +59,8 @@ struct ForwardTile {
         FSCONV_UNROLL
         for (int i = 0; i < kRows; ++i) {
           FSCONV_UNROLL
-          for (int j = 0; j < kVectors; ++j) store(totals[i][j], load(totals[i][j]) + std::exchange(sums[i][j], Vec{}));
+          for (int j = 0; j < kVectors; ++j)
+            store(totals[i][j], load(totals[i][j]) + std::exchange(sums[i][j], Vec{}));
         }
         pending = 0;
       }
@@ -99,20 +101,25 @@ class Forward {
         layout_(weight_),
         threads_(threads_for(layout_.operations(problem.out.pixels() * product(problem.pool) + 8), threads)),
         axes_{axis_taps(geometry, 0), axis_taps(geometry, 1), axis_taps(geometry, 2)},
+        reach_(geometry, problem.x, problem.transposed),
         workers_(threads_) {}
 
   void run() {
     pack();
-    for_each_chunk(problem_.x, layout_.x, threads_, [&](Range images, const View& x) { run(images, x); });
+    for_each_chunk(
+        problem_.x, problem_.out, layout_.x, threads_,
+        [&](const Box& chunk) { return reach_(before_pooling(chunk, problem_.pool)); },
+        [&](const Box& chunk, const View& x) { run(chunk, x); });
   }
 
  private:
-  static constexpr int kRunTiles = 48;  // tiles that pass over a piece together; their inputs stay in the cache
-  static constexpr Index kPieceSteps = 2048, kMostDepth = 256;
+  static constexpr int kRunTiles =
+      48;  // tiles that pass over a piece together; their inputs stay in the cache
+  static constexpr Index kPieceSteps = 2048, kMostDepth = 256, kL1Floats = 4096;
   static constexpr Index kSlabPixels = 4096, kSlabFloats = 1 << 17, kTaskChannels = 128;
 
   struct Worker {
-    Scratch out, pooling[2], live;
+    Scratch out, pooling[2], live, pieces;
   };
 
   // One task: a slab of the output, for some of the panels.
@@ -121,7 +128,8 @@ class Forward {
     Box box;
     Range outers, blocks;
     Tile tiles[kRunTiles];
-    int count;
+    int count, run;  // tiles so far, and how many go together
+    Piece *pieces, *pieces_end;
   };
 
   AxisTaps axis_taps(const Geometry& geometry, int axis) const {
@@ -146,19 +154,20 @@ class Forward {
     });
   }
 
-  void run(Range images, const View& x) {
+  void run(const Box& chunk, const View& x) {
     shifts_.assign(layout_.taps, 0);
     for (Index t = 0; t < layout_.taps; ++t) {
       shifts_[t] = x.offset(0, axes_[0].taps[t].shift, axes_[1].taps[t].shift, axes_[2].taps[t].shift);
     }
 
     // Large slabs fill whole tiles with their border pixels; they shrink only to give every thread work.
-    const View out = problem_.out.slice(kBatch, images);
-    const Index window = product(problem_.pool), pixels = out.pixels() * window;
+    const Index window = product(problem_.pool), pixels = volume(chunk) * window;
     const Index wanted = threads_ == 1 ? 1 : 8 * threads_;
     Index channels = std::min<Index>(kTaskChannels, layout_.panels() * layout_.span);
     Index slab_pixels = std::min<Index>({kSlabPixels, kSlabFloats / channels, pixels});
-    auto tasks = [&] { return ceil_div(pixels, slab_pixels) * ceil_div(layout_.panels() * layout_.span, channels); };
+    auto tasks = [&] {
+      return ceil_div(pixels, slab_pixels) * ceil_div(layout_.panels() * layout_.span, channels);
+    };
     while (tasks() < wanted && channels >= 4 * layout_.width) channels /= 2;
     while (tasks() < wanted && slab_pixels >= 192) slab_pixels = ceil_div(slab_pixels, 2);
     while (tasks() < threads_ && channels >= 2 * layout_.span) channels /= 2;
@@ -167,18 +176,18 @@ class Forward {
     const Index block_parts = ceil_div(layout_.blocks, panels);
     const Index outer_parts = ceil_div(layout_.outer, std::max<Index>(1, panels / layout_.blocks));
     const Index parts = block_parts * outer_parts;
-    const Slabs slabs(out, slab_pixels / window, parts % threads_ ? threads_ : 1);
+    const Slabs slabs(chunk, slab_pixels / window, parts % threads_ ? threads_ : 1);
     parallel_for(slabs.count() * parts, threads_, [&](Index index, int worker) {
       Task task;
       task.x = x;
       task.outers = share(layout_.outer, outer_parts, index % parts / block_parts);
       task.blocks = share(layout_.blocks, block_parts, index % block_parts);
-      run_slab(task, images, slabs[index / parts], workers_[worker]);
+      run_slab(task, slabs[index / parts], workers_[worker]);
     });
   }
 
-  void run_slab(Task& task, Range images, const Box& box, Worker& worker) const {
-    auto part = [&](const View& maps) { return crop(layout_.part(maps.slice(kBatch, images), task.outers, task.blocks), box); };
+  void run_slab(Task& task, const Box& box, Worker& worker) const {
+    auto part = [&](const View& maps) { return crop(layout_.part(maps, task.outers, task.blocks), box); };
     const View target = part(problem_.out);
     task.box = before_pooling(box, problem_.pool);
     if (problem_.positions) {
@@ -186,7 +195,8 @@ class Forward {
       for (int i = 1; i < 4; ++i) full.size[kBoxAxes[i]] = task.box[i].size();
       const Pitch pitch = vector_rows(full);
       const Index floats = full.pixels() * pitch.pixel;
-      task.out = pixel_major(layout_.span == 1 ? worker.out.zeros(floats) : worker.out.get(floats), full, pitch);
+      task.out =
+          pixel_major(layout_.span == 1 ? worker.out.zeros(floats) : worker.out.get(floats), full, pitch);
       tile_slab(task, worker);
       max_pool(task.out, problem_.pool, target, part(problem_.positions), worker.pooling);
     } else {
@@ -205,7 +215,7 @@ class Forward {
     std::uint8_t *const in_plane = all + taps, *const in_row = all + 2 * taps, *const ring = all + 3 * taps;
     std::fill_n(all, taps, 1);
     Index turn = 0;
-    task.count = 0;
+    cut_pieces(task, worker);
     AxisTaps::Stretch at[3];
     for (const auto& depth : axes_[0].stretches) {
       if ((at[0] = axes_[0].clip(depth, task.box[1])).q.size() <= 0) continue;
@@ -228,7 +238,8 @@ class Forward {
     const int full = rows_for(layout_.vectors);
     Index left = task.box[0].size() * at[0].q.size() * at[1].q.size() * at[2].q.size();
     auto place = [&](int i, Index q) { return q * axes_[i].out_step + at[i].phase - task.box[i + 1].begin; };
-    const Index in_step = axes_[2].in_step * task.x.stride[kWidth], out_step = axes_[2].out_step * task.out.stride[kWidth];
+    const Index in_step = axes_[2].in_step * task.x.stride[kWidth],
+                out_step = axes_[2].out_step * task.out.stride[kWidth];
     Tile* tile = nullptr;
     int row = 0, rows = 0;
     for (Index n = task.box[0].begin; n < task.box[0].end; ++n)
@@ -239,7 +250,7 @@ class Forward {
           Index out = task.out.offset(n - task.box[0].begin, place(0, d), place(1, h), place(2, first));
           for (Index w = at[2].q.size(); w; --w, ++row, in += in_step, out += out_step) {
             if (row == rows) {
-              if (task.count == kRunTiles) run_tiles(task);
+              if (task.count == task.run) run_tiles(task);
               // The last tiles share what is left evenly: a short one would wait on the FMA's latency.
               rows = left > 3 * full ? full : ceil_div(left, left > 2 * full ? 3 : left > full ? 2 : 1);
               tile = &task.tiles[task.count++];
@@ -254,11 +265,23 @@ class Forward {
         }
   }
 
-  void run_tiles(Task& task) const {
+  static void run_tiles(Task& task) {
+    for (const Piece* piece = task.pieces; piece != task.pieces_end; ++piece)
+      for (int i = 0; i < task.count; ++i) piece->kernels[task.tiles[i].rows - 1](task.tiles[i], *piece);
+    task.count = 0;
+  }
+
+  void cut_pieces(Task& task, Worker& worker) const {
     const Layout& layout = layout_;
     const Index depth_parts = ceil_div(layout.depth, kMostDepth);
-    const Index tap_parts = ceil_div(layout.taps, std::max<Index>(1, kPieceSteps / ceil_div(layout.depth, depth_parts)));
+    const Index tap_parts =
+        ceil_div(layout.taps, std::max<Index>(1, kPieceSteps / ceil_div(layout.depth, depth_parts)));
     const Index pieces = depth_parts * tap_parts;
+    const Index panels = task.outers.size() * task.blocks.size();
+    // Weights that stay in L1 anyway need no long runs, and short ones stream through the pixels.
+    task.run = panels * layout.panel_size() <= kL1Floats ? kRunTiles / 4 : kRunTiles;
+    task.count = 0;
+    task.pieces_end = task.pieces = worker.pieces.get<Piece>(panels * pieces);
     Piece piece;
     piece.shifts = shifts_.data();
     piece.step = layout.step;
@@ -277,11 +300,10 @@ class Forward {
           piece.bias = index ? nullptr : weights + layout.panel_size();
           piece.out = task.out.floats() + (o - task.outers.begin) * task.out.stride[kGroup] +
                       (block - task.blocks.begin) * layout.span * task.out.stride[kChannel];
-          const auto* kernels = TileTable<ForwardTile>::find(layout.lanes, layout.vectors_in(block));
-          for (int i = 0; i < task.count; ++i) kernels[task.tiles[i].rows - 1](task.tiles[i], piece);
+          piece.kernels = TileTable<ForwardTile>::find(layout.lanes, layout.vectors_in(block));
+          *task.pieces_end++ = piece;
         }
       }
-    task.count = 0;
   }
 
   const Convolution& problem_;
@@ -289,6 +311,7 @@ class Forward {
   const Layout layout_;
   const int threads_;
   const AxisTaps axes_[3];
+  const Reach reach_;
   std::vector<Worker> workers_;
   std::vector<Index> shifts_;
   Scratch packed_;

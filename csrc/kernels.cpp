@@ -39,7 +39,8 @@ namespace {
 
 }  // namespace
 
-extern const Kernels kernels{FSCONV_QUOTE(FSCONV_ISA), convolve, weight_gradient, unpool, sparse_backward, burn};
+extern const Kernels kernels{FSCONV_QUOTE(FSCONV_ISA), convolve, weight_gradient, unpool,
+                             sparse_backward,          burn};
 
 }  // namespace fsconv::FSCONV_ISA
 

@@ -11,9 +11,9 @@ enum class Lanes {
   inputs,   // few output channels: dot products, summed across the lanes at the end
 };
 
-// Weights are packed into panels of [tap][step][width]. A panel gives `span` outputs, from `depth` steps along
-// a pixel's input channels. Panels are indexed by (outer, block): a group and a run of its output channels,
-// or with lanes of groups the other way round.
+// Weights are packed into panels of [tap][step][width]. A panel gives `span` outputs, from `depth` steps
+// along a pixel's input channels. Panels are indexed by (outer, block): a group and a run of its output
+// channels, or with lanes of groups the other way round.
 struct Layout {
   Lanes lanes;
   Index taps, outer, inner, blocks;
@@ -23,18 +23,25 @@ struct Layout {
 
   explicit Layout(const View& weight) : taps(weight.size[kTap]) {
     const Index groups = weight.size[kGroup], out = weight.size[kChannel], in = weight.size[kIn];
-    // Vector operations per pixel and tap. The last two kinds load a vector for each, and reorder or sum lanes.
-    const double by_outputs = groups * in * ceil_div(out, kLanes) * (out > kLanes ? 1.0 : 1.2);
-    const double by_groups = ceil_div(groups, kLanes) * in * out * 1.5 + (in * out > 1) * groups * (in + out) * 2.0 / taps;
-    const double by_inputs = groups * out * (ceil_div(in, kLanes) * 1.5 + 6.0 / taps);
+    // Vector operations per pixel and tap. The last two kinds load a vector for each. Channels that have to
+    // be moved one by one, or summed across lanes, add a cost that the taps share.
+    const double moved = 2.0 * groups / taps;
+    const double by_outputs =
+        groups * in * ceil_div(out, kLanes) * (out > kLanes ? 1.0 : 1.2) + (out < 4) * out * moved;
+    const double by_groups =
+        ceil_div(groups, kLanes) * in * out * 1.5 + ((in > 1) * in + (out > 1) * out) * moved;
+    const double by_inputs = groups * out * ceil_div(in, kLanes) * 1.5 + (3 * out + (in < 4) * in) * moved;
     lanes = by_outputs <= std::min(by_groups, by_inputs) ? Lanes::outputs
             : by_groups <= by_inputs                     ? Lanes::groups
                                                          : Lanes::inputs;
     outer = lanes == Lanes::groups ? out : groups;
     inner = lanes == Lanes::groups ? groups : out;
-    // Tall tiles reuse a weight most, but with few input channels the weight gradient has no rows to fill them.
+    // Tall tiles reuse a weight most, but with few input channels the weight gradient has no rows to fill
+    // them.
     const bool tall = lanes == Lanes::outputs && in >= 4;
-    vectors = lanes == Lanes::inputs ? 1 : std::min<Index>(tall ? kAccumulators / 6 : kMaxVectors, ceil_div(inner, kLanes));
+    vectors = lanes == Lanes::inputs
+                  ? 1
+                  : std::min<Index>(tall ? kAccumulators / 6 : kMaxVectors, ceil_div(inner, kLanes));
     width = vectors * kLanes;
     span = lanes == Lanes::inputs ? 1 : width;
     blocks = ceil_div(inner, span);
@@ -48,7 +55,9 @@ struct Layout {
   Range outputs(Range some) const { return {some.begin * span, std::min(inner, some.end * span)}; }
   int vectors_in(Index block) const { return ceil_div(outputs({block, block + 1}).size(), kLanes); }
   Index x_offset(Index o, Index block) const { return lanes == Lanes::groups ? block * width : o * x.group; }
-  double operations(Index pixels) const { return static_cast<double>(pixels) * panels() * panel_size() / kLanes; }
+  double operations(Index pixels) const {
+    return static_cast<double>(pixels) * panels() * panel_size() / kLanes;
+  }
 
   // The part of weights, a bias or output maps that these panels cover, with `outer` as its group axis.
   View part(const View& whole, Range outers, Range some) const {
@@ -66,24 +75,45 @@ struct Layout {
   }
 };
 
-// Calls work(images, x) for the whole batch, with x laid out as the tiles read it. An input that is not is
-// converted a few images at a time, which then stay in the shared cache.
-template <class Work>
-void for_each_chunk(const View& x, Pitch pitch, int threads, Work work) {
-  constexpr Index kFloatsPerThread = 1 << 19, kFloatsPerTask = 1 << 15;
-  const Index batch = x.size[kBatch], image = x.area() * pitch.pixel;
-  if (fits(x, pitch)) return work(Range{0, batch}, x);
-  const Index chunks = ceil_div(batch, std::max<Index>(1, kFloatsPerThread * threads / image));
-  const bool padded = pitch.pixel != x.size[kGroup] * x.size[kChannel];
-  const Index floats = ceil_div(batch, chunks) * image;
+// Calls work(chunk, x) for boxes that cover `out`, with x laid out as the tiles read it. An input that is not
+// is converted a chunk at a time, which then stays in the shared cache; reach(chunk) is the part that it
+// reads.
+template <class Reads, class Work>
+void for_each_chunk(const View& x, const View& out, Pitch pitch, int threads, Reads reach, Work work) {
+  constexpr double kFloatsPerThread = 1 << 19;
+  constexpr Index kFloatsPerTask = 1 << 15;
+  if (fits(x, pitch)) return work(whole(out), x);
+
+  // Chunks grow until their overlaps no longer matter, as with a tall shape.
+  Index target = 1 + kFloatsPerThread * threads / pitch.pixel * out.area() / x.area();
+  Index largest, total;
+  for (;; target *= 2) {
+    const Slabs chunks(out, target);
+    largest = total = 0;
+    for (Index i = 0; i < chunks.count(); ++i) {
+      largest = std::max(largest, volume(reach(chunks[i])));
+      total += volume(reach(chunks[i]));
+    }
+    if (total <= x.pixels() * 5 / 4) break;
+  }
+
   Scratch scratch;
-  float* data = padded ? scratch.zeros(floats) : scratch.get(floats);
-  for (Index chunk = 0; chunk < chunks; ++chunk) {
-    const Range images = share(batch, chunks, chunk);
-    const View source = x.slice(kBatch, images), staged = pixel_major(data, source, pitch);
-    const Slabs slabs(source, std::max<Index>(256, kFloatsPerTask / pitch.pixel), threads);
-    parallel_for(slabs.count(), threads, [&](Index i, int) { copy(crop(staged, slabs[i]), crop(source, slabs[i])); });
-    work(images, staged);
+  const bool padded = pitch.pixel != x.size[kGroup] * x.size[kChannel];
+  float* data = padded ? scratch.zeros(largest * pitch.pixel) : scratch.get(largest * pitch.pixel);
+  const Slabs chunks(out, target);
+  for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
+    const Box box = reach(chunks[chunk]);
+    const View source = crop(x, box);
+    View staged = pixel_major(data, source, pitch);
+    if (volume(box)) {
+      const Slabs slabs(source, std::max<Index>(256, kFloatsPerTask / pitch.pixel), threads);
+      parallel_for(slabs.count(), threads,
+                   [&](Index i, int) { copy(crop(staged, slabs[i]), crop(source, slabs[i])); });
+    }
+    // Seen from here, the copy lies where that part of x would.
+    staged.data = data - staged.offset(box[0].begin, box[1].begin, box[2].begin, box[3].begin);
+    staged.size = x.size;
+    work(chunks[chunk], staged);
   }
 }
 
@@ -130,7 +160,8 @@ FSCONV_INLINE void multiply_add(Vec (&sums)[kRows][kVectors], const Row& row, co
     for (int j = 0; j < kVectors; ++j) {
       FSCONV_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        sums[i][j] += (kKind == Lanes::outputs ? splat(*row[i]) : load(row[i] + j * kLanes)) * load(b + j * kLanes);
+        sums[i][j] +=
+            (kKind == Lanes::outputs ? splat(*row[i]) : load(row[i] + j * kLanes)) * load(b + j * kLanes);
       }
     }
   }

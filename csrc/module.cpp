@@ -22,8 +22,10 @@ void require(bool holds, const char* message) {
 
 // What is looked up on every call. It lives as long as the process.
 struct Torch {
-  py::object module = py::module_::import("torch"), tensor = module.attr("Tensor"), get_num_threads = module.attr("get_num_threads");
-  py::object dtypes[4] = {module.attr("float32"), module.attr("bfloat16"), module.attr("float16"), module.attr("uint8")};
+  py::object module = py::module_::import("torch"), tensor = module.attr("Tensor"),
+             get_num_threads = module.attr("get_num_threads");
+  py::object dtypes[4] = {module.attr("float32"), module.attr("bfloat16"), module.attr("float16"),
+                          module.attr("uint8")};
   // Going through the base class keeps a subclass from answering with numbers of its own.
   py::object base = module.attr("_C").attr("TensorBase"), storage = module.attr("_C").attr("StorageBase");
   py::object size = base.attr("size"), stride = base.attr("stride"), data_ptr = base.attr("data_ptr");
@@ -46,20 +48,28 @@ View read(py::handle tensor, Role role, Index groups) {
   if (!py::isinstance(tensor, torch->tensor)) throw py::type_error("expected a tensor");
   const py::tuple sizes = torch->size(tensor), strides = torch->stride(tensor);
   const py::object dtype = tensor.attr(torch->dtype);
-  const auto* known = std::find_if(std::begin(torch->dtypes), std::end(torch->dtypes), [&](auto& d) { return d.is(dtype); });
-  if (known == std::end(torch->dtypes)) throw py::type_error("the CPU kernels take float32, bfloat16 and float16");
+  const auto* known =
+      std::find_if(std::begin(torch->dtypes), std::end(torch->dtypes), [&](auto& d) { return d.is(dtype); });
+  if (known == std::end(torch->dtypes))
+    throw py::type_error("the CPU kernels take float32, bfloat16 and float16");
   require(tensor.attr(torch->is_cpu).cast<bool>(), "the CPU kernels take tensors on the CPU");
   view.dtype = static_cast<Dtype>(known - torch->dtypes);
   view.size.fill(1);
 
   const int rank = static_cast<int>(sizes.size());
   if (rank == 1 && sizes[0].cast<Index>() == 0) return {};
-  require(role == Role::bias ? rank == 1 : role == Role::weight ? rank == 3 : 3 <= rank && rank <= 5,
+  require(role == Role::bias     ? rank == 1
+          : role == Role::weight ? rank == 3
+                                 : 3 <= rank && rank <= 5,
           "a tensor has the wrong number of axes");
   double elements = 1, reach = 1;
   for (int i = 0; i < rank; ++i) {
-    const int axis = role == Role::maps ? (i == 0 ? kBatch : i == 1 ? kChannel : kAxes - rank + i)
-                                        : (i == 0 ? kChannel : i == 1 ? kIn : kTap);
+    const int axis = role == Role::maps ? (i == 0   ? kBatch
+                                           : i == 1 ? kChannel
+                                                    : kAxes - rank + i)
+                                        : (i == 0   ? kChannel
+                                           : i == 1 ? kIn
+                                                    : kTap);
     view.size[axis] = sizes[i].cast<Index>();
     view.stride[axis] = strides[i].cast<Index>();
     elements *= view.size[axis];
@@ -89,11 +99,13 @@ View output(py::handle tensor, Role role, Index groups) {
 struct Taps : Geometry {
   Index groups;
 
-  Taps(std::vector<Triple> offsets_, Triple stride_, Index groups_) : Geometry{std::move(offsets_), stride_}, groups(groups_) {
+  Taps(std::vector<Triple> offsets_, Triple stride_, Index groups_)
+      : Geometry{std::move(offsets_), stride_}, groups(groups_) {
     require(groups > 0 && !offsets.empty(), "a convolution needs a group and a tap");
     for (int i = 0; i < 3; ++i) {
       require(0 < stride[i] && stride[i] < Index{1} << 31, "a stride must be positive and under 2**31");
-      for (const Triple& offset : offsets) require(-kMaxOffset < offset[i] && offset[i] < kMaxOffset, "an offset is too large");
+      for (const Triple& offset : offsets)
+        require(-kMaxOffset < offset[i] && offset[i] < kMaxOffset, "an offset is too large");
     }
   }
 
@@ -103,7 +115,8 @@ struct Taps : Geometry {
     require(in.size[kBatch] == out.size[kBatch] && weight.size[kTap] == static_cast<Index>(offsets.size()) &&
                 weight.size[kIn] == in.size[kChannel] && weight.size[kChannel] == out.size[kChannel],
             "the sizes of the input, the weight and the output do not agree");
-    for (int i = 0; i < 3; ++i) require(out.space()[i] < kMaxOffset / stride[i], "the stride is too large for this size");
+    for (int i = 0; i < 3; ++i)
+      require(out.space()[i] < kMaxOffset / stride[i], "the stride is too large for this size");
   }
 };
 
@@ -114,11 +127,13 @@ void check_bias(const View& bias, const View& maps) {
 void check_pool(const Triple& pool, const View& out, const View& positions) {
   for (Index p : pool) require(0 < p && p < 256, "a pool has 1 to 255 cells");
   require(product(pool) < 256, "a pool has 1 to 255 cells");
-  require(product(pool) == 1 ? !positions : positions.size == out.size, "the positions do not fit the output");
+  require(product(pool) == 1 ? !positions : positions.size == out.size,
+          "the positions do not fit the output");
 }
 
 PooledGradient read_pooled(py::handle grad, py::handle out, py::handle positions, Triple pool) {
-  const PooledGradient source{read(grad, Role::maps, 1), read(out, Role::maps, 1), read(positions, Role::maps, 1), pool};
+  const PooledGradient source{read(grad, Role::maps, 1), read(out, Role::maps, 1),
+                              read(positions, Role::maps, 1), pool};
   require(source.grad && source.grad.size == source.out.size, "the gradient does not fit the output");
   check_pool(pool, source.out, source.positions);
   return source;
@@ -131,14 +146,16 @@ auto call(Kernel kernel, const Arguments&... arguments) {
   return kernel(arguments..., count);
 }
 
-Convolution read_convolution(py::handle x, py::handle weight, py::handle bias, py::handle out, const Taps& taps, bool transposed) {
+Convolution read_convolution(py::handle x, py::handle weight, py::handle bias, py::handle out,
+                             const Taps& taps, bool transposed) {
   Convolution problem;
   problem.x = read(x, Role::maps, taps.groups);
   problem.weight = read(weight, Role::weight, taps.groups);
   problem.bias = read(bias, Role::bias, taps.groups);
   problem.out = output(out, Role::maps, taps.groups);
   problem.transposed = transposed;
-  transposed ? taps.check(problem.out, problem.weight, problem.x) : taps.check(problem.x, problem.weight, problem.out);
+  transposed ? taps.check(problem.out, problem.weight, problem.x)
+             : taps.check(problem.x, problem.weight, problem.out);
   if (problem.bias) check_bias(problem.bias, problem.out);
   return problem;
 }
@@ -156,7 +173,8 @@ PYBIND11_MODULE(_C, m) {
     call(kernels->convolve, read_convolution(x, weight, bias, out, taps, transposed), taps);
   });
 
-  m.def("convolve_pool", [](handle x, handle weight, handle bias, handle out, handle positions, const Taps& taps, Triple pool) {
+  m.def("convolve_pool", [](handle x, handle weight, handle bias, handle out, handle positions,
+                            const Taps& taps, Triple pool) {
     Convolution problem = read_convolution(x, weight, bias, out, taps, false);
     problem.relu = true;
     problem.pool = pool;
@@ -167,7 +185,8 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("weight_gradient", [](handle x, handle grad, handle weight_out, handle bias_out, const Taps& taps) {
     const WeightGradient problem{read(x, Role::maps, taps.groups), read(grad, Role::maps, taps.groups),
-                                 output(weight_out, Role::weight, taps.groups), output(bias_out, Role::bias, taps.groups)};
+                                 output(weight_out, Role::weight, taps.groups),
+                                 output(bias_out, Role::bias, taps.groups)};
     taps.check(problem.x, problem.weight_out, problem.grad);
     check_bias(problem.bias_out, problem.grad);
     call(kernels->weight_gradient, problem, taps);
@@ -182,14 +201,18 @@ PYBIND11_MODULE(_C, m) {
     call(kernels->unpool, source, target);
   });
 
-  m.def("sparse_backward", [](handle grad, handle out, handle positions, handle x, handle weight, handle x_out,
-                              handle weight_out, handle bias_out, const Taps& taps, Triple pool) {
+  m.def("sparse_backward", [](handle grad, handle out, handle positions, handle x, handle weight,
+                              handle x_out, handle weight_out, handle bias_out, const Taps& taps,
+                              Triple pool) {
     if (taps.groups > 1) return false;
-    const SparseBackward problem{read_pooled(grad, out, positions, pool), read(x, Role::maps, 1), read(weight, Role::weight, 1),
-                                 output(x_out, Role::maps, 1), output(weight_out, Role::weight, 1), output(bias_out, Role::bias, 1)};
+    const SparseBackward problem{read_pooled(grad, out, positions, pool), read(x, Role::maps, 1),
+                                 read(weight, Role::weight, 1),           output(x_out, Role::maps, 1),
+                                 output(weight_out, Role::weight, 1),     output(bias_out, Role::bias, 1)};
     taps.check(problem.x, problem.weight, problem.source.grad);
-    require(!problem.x_out || problem.x_out.size == problem.x.size, "the input's gradient has the wrong size");
-    require(!problem.weight_out || problem.weight_out.size == problem.weight.size, "the weight's gradient has the wrong size");
+    require(!problem.x_out || problem.x_out.size == problem.x.size,
+            "the input's gradient has the wrong size");
+    require(!problem.weight_out || problem.weight_out.size == problem.weight.size,
+            "the weight's gradient has the wrong size");
     if (problem.weight_out) check_bias(problem.bias_out, problem.source.grad);
     return call(kernels->sparse_backward, problem, taps);
   });
@@ -206,7 +229,8 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("set_instruction_set", [](const std::string& name) {
     const auto builds = supported_kernels();
-    const auto found = std::find_if(builds.begin(), builds.end(), [&](auto* build) { return name == build->name; });
+    const auto found =
+        std::find_if(builds.begin(), builds.end(), [&](auto* build) { return name == build->name; });
     require(found != builds.end(), "this CPU or build does not have that instruction set");
     kernels = *found;
   });

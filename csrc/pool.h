@@ -25,7 +25,8 @@ void round_to(float* values, Index count) {
 }
 
 // `full` is scratch in vector rows. As in torch the first of equal values wins, and so does the last NaN.
-void max_pool(const View& full, const Triple& pool, const View& out, const View& positions, Scratch (&scratch)[2]) {
+void max_pool(const View& full, const Triple& pool, const View& out, const View& positions,
+              Scratch (&scratch)[2]) {
   // Values that round to the same half tie in the unfused layers, so they must tie here.
   const Index count = full.size[kBatch] * full.stride[kBatch];
   if (out.dtype == Dtype::bf16) round_to<BFloat16>(full.floats(), count);
@@ -37,7 +38,8 @@ void max_pool(const View& full, const Triple& pool, const View& out, const View&
   FSCONV_FOR_EACH_ROW(out)
     for (Index w = 0; w < out.size[kWidth]; ++w)
       for (Index g = 0; g < out.size[kGroup]; ++g) {
-        const float* window = full.floats() + full.offset(n, d * pool[0], h * pool[1], w * pool[2]) + g * full.stride[kGroup];
+        const float* window =
+            full.floats() + full.offset(n, d * pool[0], h * pool[1], w * pool[2]) + g * full.stride[kGroup];
         float* maximum = maxima.floats() + maxima.offset(n, d, h, w) + g * maxima.stride[kGroup];
         float* place = places.floats() + places.offset(n, d, h, w) + g * places.stride[kGroup];
         for (Index c = 0; c < channels; c += kLanes) {

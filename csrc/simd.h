@@ -4,9 +4,9 @@
 // Loops over registers must unroll, or their arrays go to memory.
 #define FSCONV_UNROLL _Pragma("GCC unroll 32")
 
-#define FSCONV_FOR_EACH_ROW(view)                    \
-  for (Index n = 0; n < (view).size[kBatch]; ++n)    \
-    for (Index d = 0; d < (view).size[kDepth]; ++d)  \
+#define FSCONV_FOR_EACH_ROW(view)                   \
+  for (Index n = 0; n < (view).size[kBatch]; ++n)   \
+    for (Index d = 0; d < (view).size[kDepth]; ++d) \
       for (Index h = 0; h < (view).size[kHeight]; ++h)
 
 constexpr Index kLanes = FSCONV_LANES;

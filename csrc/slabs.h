@@ -1,4 +1,5 @@
-// Boxes of pixels: the slabs that tasks work on, and the stretches of an axis over which the same taps are live.
+// Boxes of pixels: the slabs that tasks work on, and the stretches of an axis over which the same taps are
+// live.
 #pragma once
 
 #include "runtime.h"
@@ -11,42 +12,80 @@ constexpr int kBoxAxes[4] = {kBatch, kDepth, kHeight, kWidth};
 
 inline Index volume(const Box& box) { return box[0].size() * box[1].size() * box[2].size() * box[3].size(); }
 
+inline Box whole(const View& maps) {
+  return {{{0, maps.size[kBatch]}, {0, maps.size[kDepth]}, {0, maps.size[kHeight]}, {0, maps.size[kWidth]}}};
+}
+
 inline View crop(View view, const Box& box) {
   for (int i = 0; i < 4; ++i) view = view.slice(kBoxAxes[i], box[i]);
   return view;
 }
 
-// Cuts a batch into nearly equal boxes of about `target` pixels or fewer, cutting the outer axes first.
+// Cuts a box into nearly equal ones of about `target` pixels or fewer, cutting the outer axes first.
 class Slabs {
  public:
   // Where the rest allows, the count is a multiple of `multiple`.
-  Slabs(const View& maps, Index target, Index multiple = 1) {
+  Slabs(const Box& box, Index target, Index multiple = 1) : box_(box) {
     Index room = std::max<Index>(target, 1);
     bool cut = false;
     for (int i = 3; i >= 0; --i) {
-      size_[i] = maps.size[kBoxAxes[i]];
-      parts_[i] = ceil_div(size_[i], room);
+      parts_[i] = ceil_div(box[i].size(), room);
       if (!cut && parts_[i] > 1) {
         cut = true;
         Index outer = 1;
-        for (int j = 0; j < i; ++j) outer *= maps.size[kBoxAxes[j]];
-        if (outer % multiple) parts_[i] = std::min(size_[i], round_up(parts_[i], multiple));
+        for (int j = 0; j < i; ++j) outer *= box[j].size();
+        if (outer % multiple) parts_[i] = std::min(box[i].size(), round_up(parts_[i], multiple));
       }
-      room = std::max<Index>(room / size_[i], 1);
+      room = std::max<Index>(room / box[i].size(), 1);
     }
   }
+  Slabs(const View& maps, Index target, Index multiple = 1) : Slabs(whole(maps), target, multiple) {}
 
   Index count() const { return parts_[0] * parts_[1] * parts_[2] * parts_[3]; }
 
-  // The first is as large as any.
   Box operator[](Index index) const {
-    Box box;
-    for (int i = 3; i >= 0; index /= parts_[i--]) box[i] = share(size_[i], parts_[i], index % parts_[i]);
+    Box slab;
+    for (int i = 3; i >= 0; index /= parts_[i--]) {
+      const Range part = share(box_[i].size(), parts_[i], index % parts_[i]);
+      slab[i] = {box_[i].begin + part.begin, box_[i].begin + part.end};
+    }
+    return slab;
+  }
+
+ private:
+  Box box_;
+  Index parts_[4];
+};
+
+// The inputs that a box of outputs reads, as a box.
+class Reach {
+ public:
+  Reach(const Geometry& geometry, const View& x, bool transposed)
+      : stride_(geometry.stride),
+        size_(x.space()),
+        least_(geometry.offsets[0]),
+        most_(least_),
+        transposed_(transposed) {
+    for (const Triple& offset : geometry.offsets)
+      for (int i = 0; i < 3; ++i)
+        least_[i] = std::min(least_[i], offset[i]), most_[i] = std::max(most_[i], offset[i]);
+  }
+
+  Box operator()(Box box) const {
+    for (int i = 0; i < 3; ++i) {
+      const Index begin = box[i + 1].begin, last = box[i + 1].end - 1;
+      const Range read =
+          transposed_
+              ? Range{ceil_div(begin - most_[i], stride_[i]), floor_div(last - least_[i], stride_[i]) + 1}
+              : Range{begin * stride_[i] + least_[i], last * stride_[i] + most_[i] + 1};
+      box[i + 1] = {std::clamp<Index>(read.begin, 0, size_[i]), std::clamp<Index>(read.end, 0, size_[i])};
+    }
     return box;
   }
 
  private:
-  Index size_[4], parts_[4];
+  Triple stride_, size_, least_, most_;
+  bool transposed_;
 };
 
 // The outputs, out of `outputs`, at which a tap with this offset lands inside the `inputs`.
@@ -94,7 +133,8 @@ struct AxisTaps {
     std::sort(edges.begin(), edges.end());
     for (size_t i = 1; i < edges.size(); ++i) {
       const auto [phase, begin] = edges[i - 1];
-      if (phase == edges[i].first && begin < edges[i].second) stretches.push_back({phase, {begin, edges[i].second}});
+      if (phase == edges[i].first && begin < edges[i].second)
+        stretches.push_back({phase, {begin, edges[i].second}});
     }
     // The longest streams the input in from memory; the borders then find it in the cache.
     auto shorter = [](const Stretch& a, const Stretch& b) { return a.q.size() < b.q.size(); };
@@ -115,7 +155,8 @@ struct AxisTaps {
   // live = those of `so_far` that are live on this stretch.
   void narrow(const Stretch& stretch, const std::uint8_t* so_far, std::uint8_t* live) const {
     const Index q = stretch.q.begin, phase = stretch.phase;
-    for (const Tap& tap : taps) *live++ = *so_far++ & (tap.phase == phase) & (tap.live.begin <= q) & (q < tap.live.end);
+    for (const Tap& tap : taps)
+      *live++ = *so_far++ & (tap.phase == phase) & (tap.live.begin <= q) & (q < tap.live.end);
   }
 };
 

@@ -38,7 +38,8 @@ struct SparseTile {
     FSCONV_UNROLL
     for (int t = 0; t < kTaps; ++t) {
       FSCONV_UNROLL
-      for (int j = 0; j < kLineVectors; ++j) store(lines[t] + j * kLanes, load(lines[t] + j * kLanes) + sums[t][j]);
+      for (int j = 0; j < kLineVectors; ++j)
+        store(lines[t] + j * kLanes, load(lines[t] + j * kLanes) + sums[t][j]);
     }
   }
   struct InPlane {
@@ -52,8 +53,8 @@ struct SparseTile {
   };
 
   // Channel c has the entries from starts[c] to starts[c + 1], and its sums at out + c * pitch.
-  static void weights(const Entry* entries, const Index* starts, Index channels, float* plane, const Index* shifts,
-                      float* out, Index pitch) {
+  static void weights(const Entry* entries, const Index* starts, Index channels, float* plane,
+                      const Index* shifts, float* out, Index pitch) {
     float* taps[kTaps];
     FSCONV_UNROLL
     for (int t = 0; t < kTaps; ++t) taps[t] = plane + shifts[t];
@@ -67,8 +68,8 @@ struct SparseTile {
     }
   }
 
-  static void inputs(const std::vector<PixelEntries>& pixels, const float* values, float* weights, Index pitch,
-                     float* plane, const Index* shifts) {
+  static void inputs(const std::vector<PixelEntries>& pixels, const float* values, float* weights,
+                     Index pitch, float* plane, const Index* shifts) {
     float* taps[kTaps];
     FSCONV_UNROLL
     for (int t = 0; t < kTaps; ++t) taps[t] = plane + shifts[t];
@@ -112,7 +113,8 @@ struct Plane {
   Triple before{}, size, stride;
   std::vector<Index> shifts;  // from an output pixel's place to each tap's
 
-  Plane(const SparseBackward& problem, const Geometry& geometry) : size(problem.x.space()), stride(geometry.stride) {
+  Plane(const SparseBackward& problem, const Geometry& geometry)
+      : size(problem.x.space()), stride(geometry.stride) {
     for (int i = 0; i < 3; ++i) {
       const Index last = (problem.source.grad.space()[i] * problem.source.pool[i] - 1) * stride[i];
       for (const Triple& offset : geometry.offsets) {
@@ -126,11 +128,16 @@ struct Plane {
 
   double pixels() const { return static_cast<double>(size[0]) * size[1] * size[2]; }
   Index floats() const { return product(size) * kLine; }
-  Index place(const Triple& pixel) const { return ((pixel[0] * size[1] + pixel[1]) * size[2] + pixel[2]) * kLine; }
-  Index of_output(Index d, Index h, Index w) const { return place({d * stride[0], h * stride[1], w * stride[2]}); }
+  Index place(const Triple& pixel) const {
+    return ((pixel[0] * size[1] + pixel[1]) * size[2] + pixel[2]) * kLine;
+  }
+  Index of_output(Index d, Index h, Index w) const {
+    return place({d * stride[0], h * stride[1], w * stride[2]});
+  }
 
   View interior(float* data, const View& like) const {
-    return {data + place(before), Dtype::f32, like.size, {0, 0, 1, place({1, 0, 0}), place({0, 1, 0}), kLine}};
+    return {
+        data + place(before), Dtype::f32, like.size, {0, 0, 1, place({1, 0, 0}), place({0, 1, 0}), kLine}};
   }
 };
 
@@ -139,8 +146,8 @@ class NonZeros {
  public:
   static constexpr Index kChunk = 64;  // output channels whose weights stay in L1 together
 
-  std::vector<Index> starts;                         // of each band's channels in `entries`
-  std::vector<std::vector<PixelEntries>> by_pixel;   // for each chunk
+  std::vector<Index> starts;                        // of each band's channels in `entries`
+  std::vector<std::vector<PixelEntries>> by_pixel;  // for each chunk
   Entry* entries;
   float* values;  // [pooled pixel][channel]
 
@@ -184,8 +191,9 @@ class NonZeros {
     FSCONV_FOR_EACH_ROW(slab_.maps())
       for (Index w = 0; w < box[3].size(); ++w, value += pitch_, at += pitch_) {
         const PooledSlab::Pixel pixel = slab_.at(n, d, h, w);
-        const std::int32_t window = plane.of_output((box[1].begin + d) * source.pool[0], (box[2].begin + h) * source.pool[1],
-                                                    (box[3].begin + w) * source.pool[2]);
+        const std::int32_t window =
+            plane.of_output((box[1].begin + d) * source.pool[0], (box[2].begin + h) * source.pool[1],
+                            (box[3].begin + w) * source.pool[2]);
         windows_.push_back(window);
         for (Index c = 0; c < pitch_; c += kLanes) {
           const Vec passed = pixel.passed(c), cell = pixel.cell(c);
@@ -220,7 +228,8 @@ class NonZeros {
     IntVec bit, found{};
     FSCONV_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) bit[lane] = 1 << lane;
-    for (Index c = 0; c < count; c += kLanes, bit <<= kLanes) found |= (*reinterpret_cast<const IntVec*>(at + c) == place) & bit;
+    for (Index c = 0; c < count; c += kLanes, bit <<= kLanes)
+      found |= (*reinterpret_cast<const IntVec*>(at + c) == place) & bit;
     Bits parts[kLanes / 4];
     std::memcpy(parts, &found, sizeof found);
     FSCONV_UNROLL
@@ -232,7 +241,8 @@ class NonZeros {
   void list_by_pixel(Index first) {
     for (size_t chunk = 0; chunk < by_pixel.size(); ++chunk) {
       const Index channel = chunk * kChunk, count = std::min(kChunk, pitch_ - channel);
-      PixelEntries *const found = scratch_[3].get<PixelEntries>(windows_.size() * cells_.size()), *next = found;
+      PixelEntries *const found = scratch_[3].get<PixelEntries>(windows_.size() * cells_.size()),
+                          *next = found;
       Index ends[kChunk + 2] = {};
       for (size_t i = 0; i < windows_.size(); ++i)
         for (const std::int32_t offset : cells_) {
@@ -253,7 +263,8 @@ class NonZeros {
   }
 
   Index channels_, pitch_;
-  std::vector<std::int32_t> cells_, windows_;  // places in the plane: within a window, and of the band's windows
+  std::vector<std::int32_t> cells_,
+      windows_;  // places in the plane: within a window, and of the band's windows
   std::int32_t* at_;
   PooledSlab slab_;
   Scratch scratch_[4];
@@ -268,15 +279,20 @@ class Sparse {
         channels_(problem.weight.size[kChannel]),
         lines_(ceil_div(problem.weight.size[kIn], kLine)),
         line_size_(channels_ * taps_ * kLine),
-        threads_(threads_for(static_cast<double>(problem.source.grad.pixels()) * lines_ * line_size_ / kLanes, threads)),
-        // Tasks that split the images each need a copy of the sums; those that split the lines each list the non-zeros.
-        copies_(std::clamp<Index>(kMostSums / (lines_ * line_size_), 1, std::min<Index>(problem.x.size[kBatch], threads_))),
+        threads_(threads_for(static_cast<double>(problem.source.grad.pixels()) * lines_ * line_size_ / kLanes,
+                             threads)),
+        // Tasks that split the images each need a copy of the sums; those that split the lines each list the
+        // non-zeros.
+        copies_(std::clamp<Index>(kMostSums / (lines_ * line_size_), 1,
+                                  std::min<Index>(problem.x.size[kBatch], threads_))),
         parts_(std::min(lines_, ceil_div(threads_, copies_))) {}
 
   // Whether this beats the dense kernels, judging by the first image.
   bool pays() const {
     const PooledGradient& source = problem_.source;
-    if (plane_.pixels() > std::min(4.0 * problem_.x.area(), kMostPixels) || source.grad.area() * channels_ > kMostPixels * kLine) return false;
+    if (plane_.pixels() > std::min(4.0 * problem_.x.area(), kMostPixels) ||
+        source.grad.area() * channels_ > kMostPixels * kLine)
+      return false;
     // Per output pixel and channel, in the time of a multiply-add over one line. The constants are fitted to
     // timings: the sparse kernels load a line for each, and list the non-zeros; the dense ones skip the
     // padding, and first write out the whole gradient.
@@ -313,7 +329,8 @@ class Sparse {
 
  private:
   static constexpr Index kMostSums = 1 << 25;
-  static constexpr double kMostPixels = 1 << 22;  // keeps places within 32 bits, and each thread's plane small
+  static constexpr double kMostPixels = 1
+                                        << 22;  // keeps places within 32 bits, and each thread's plane small
 
   double density() const {
     Scratch scratch;
@@ -329,10 +346,14 @@ class Sparse {
     return static_cast<double>(passing) / sample.elements();
   }
 
-  Range channels_of(Index line) const { return {line * kLine, std::min(problem_.weight.size[kIn], (line + 1) * kLine)}; }
+  Range channels_of(Index line) const {
+    return {line * kLine, std::min(problem_.weight.size[kIn], (line + 1) * kLine)};
+  }
 
   // [output channel][tap][line]
-  View lined(float* data, const View& like) const { return {data, Dtype::f32, like.size, {0, 0, taps_ * kLine, 1, 0, kLine}}; }
+  View lined(float* data, const View& like) const {
+    return {data, Dtype::f32, like.size, {0, 0, taps_ * kLine, 1, 0, kLine}};
+  }
 
   void pack(Index line) {
     float* data = weights_ + line * line_size_;
@@ -351,7 +372,9 @@ class Sparse {
     for (Index image = images.begin; image < images.end && finite_; ++image) {
       found.read(problem_, plane_, image, bias_sums);
       for (Index line = lines.begin; line < lines.end; ++line) {
-        auto part = [&](const View& maps) { return maps.slice(kBatch, {image, image + 1}).slice(kChannel, channels_of(line)); };
+        auto part = [&](const View& maps) {
+          return maps.slice(kBatch, {image, image + 1}).slice(kChannel, channels_of(line));
+        };
         if (problem_.weight_out) {
           float* sums = sums_ + (copy_index * lines_ + line) * line_size_;
           if (image == images.begin) std::fill_n(sums, line_size_, 0.0f);
@@ -360,8 +383,9 @@ class Sparse {
           for (size_t band = 0; band + 1 < found.starts.size(); band += channels_)
             for (Index group = 0; group < groups; ++group) {
               const Range taps = share(taps_, groups, group);
-              sparse_kernels(taps.size()).weights(found.entries, &found.starts[band], channels_, input, &plane_.shifts[taps.begin],
-                                                  sums + taps.begin * kLine, pitch);
+              sparse_kernels(taps.size())
+                  .weights(found.entries, &found.starts[band], channels_, input, &plane_.shifts[taps.begin],
+                           sums + taps.begin * kLine, pitch);
             }
         }
         if (problem_.x_out) {
@@ -369,8 +393,11 @@ class Sparse {
           for (size_t chunk = 0; chunk < found.by_pixel.size(); ++chunk)
             for (Index group = 0; group < groups; ++group) {
               const Range taps = share(taps_, groups, group);
-              float* weights = weights_ + line * line_size_ + chunk * NonZeros::kChunk * pitch + taps.begin * kLine;
-              sparse_kernels(taps.size()).inputs(found.by_pixel[chunk], found.values, weights, pitch, gradient, &plane_.shifts[taps.begin]);
+              float* weights =
+                  weights_ + line * line_size_ + chunk * NonZeros::kChunk * pitch + taps.begin * kLine;
+              sparse_kernels(taps.size())
+                  .inputs(found.by_pixel[chunk], found.values, weights, pitch, gradient,
+                          &plane_.shifts[taps.begin]);
             }
           copy(part(problem_.x_out), plane_.interior(gradient, part(problem_.x_out)));
         }

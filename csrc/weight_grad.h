@@ -16,11 +16,14 @@ struct GradientTile {
   struct Rows {
     const float* first;
     Index step;
-    FSCONV_INLINE const float* operator[](int i) const { return first + i * (kKind == Lanes::outputs ? 1 : step); }
+    FSCONV_INLINE const float* operator[](int i) const {
+      return first + i * (kKind == Lanes::outputs ? 1 : step);
+    }
   };
 
   // Adds to `out`, which is [rows][width].
-  static void run(const TapPixels& pixels, const float* x, Index step, const float* grad, float* out, Index width) {
+  static void run(const TapPixels& pixels, const float* x, Index step, const float* grad, float* out,
+                  Index width) {
     FSCONV_UNROLL
     for (int i = 0; i < kRows; ++i) __builtin_prefetch(out + i * width, 1);
     Vec sums[kRows][kVectors] = {};
@@ -110,26 +113,33 @@ class WeightGrad {
     // of the sums.
     const Index wanted = threads_ == 1 ? 1 : 4 * threads_, panels = layout_.panels();
     const Index natural = ceil_div(panels * layout_.width, kPartChannels);
-    copies_ = std::clamp<Index>(problem.grad.pixels() / (2 * slab_pixels_), 1, ceil_div(wanted, natural));
+    copies_ = std::clamp<Index>(problem.grad.pixels() / slab_pixels_, 1, ceil_div(wanted, natural));
+    if (copies_ > threads_) copies_ -= copies_ % threads_;
     parts_ = std::min(panels, std::max(natural, ceil_div(wanted, copies_)));
     sums_ = scratch_.get(copies_ * panels * layout_.panel_size());
     bias_sums_.resize(copies_ * panels * layout_.width);
   }
 
   void run() {
-    // Pixels a multiple of 2 kB apart fall into too few cache sets; for a wide layer a padded copy is cheaper.
+    // Pixels a multiple of 2 kB apart fall into too few cache sets; for a wide layer a padded copy is
+    // cheaper.
     Pitch pitch = layout_.x;
     if (pitch.pixel % 512 == 0 && layout_.lanes == Lanes::outputs && layout_.inner >= 128) pitch.pixel += 16;
-    for_each_chunk(problem_.x, pitch, threads_, [&](Range images, const View& x) {
-      const View grad = problem_.grad.slice(kBatch, images);
-      const Slabs slabs(grad, slab_pixels_);
-      parallel_for(copies_ * parts_, threads_, [&](Index task, int worker) {
-        const Index copy = task / parts_;
-        const Range panels = share(layout_.panels(), parts_, task % parts_), mine = share(slabs.count(), copies_, copy);
-        if (images.begin == 0) std::fill(sums(copy, panels.begin), sums(copy, panels.end), 0.0f);
-        for (Index i = mine.begin; i < mine.end; ++i) add_slab(x, grad, slabs[i], slabs[std::min(i + 1, slabs.count() - 1)], copy, panels, workers_[worker]);
-      });
-    });
+    bool first = true;
+    for_each_chunk(problem_.x, problem_.grad, pitch, threads_, Reach(geometry_, problem_.x, false),
+                   [&](const Box& chunk, const View& x) {
+                     const Slabs slabs(chunk, slab_pixels_, copies_);
+                     parallel_for(copies_ * parts_, threads_, [&](Index task, int worker) {
+                       const Index copy = task / parts_;
+                       const Range panels = share(layout_.panels(), parts_, task % parts_),
+                                   mine = share(slabs.count(), copies_, copy);
+                       if (first) std::fill(sums(copy, panels.begin), sums(copy, panels.end), 0.0f);
+                       for (Index i = mine.begin; i < mine.end; ++i)
+                         add_slab(x, slabs[i], slabs[std::min(i + 1, slabs.count() - 1)], copy, panels,
+                                  workers_[worker]);
+                     });
+                     first = false;
+                   });
     const Index panels = layout_.panels();
     parallel_for(panels, threads_for(copies_ * panels * layout_.panel_size() / 4.0, threads_),
                  [&](Index panel, int) { deliver(panel); });
@@ -143,8 +153,12 @@ class WeightGrad {
     Scratch grad, taps;
   };
 
-  float* sums(Index copy, Index panel) const { return sums_ + (copy * layout_.panels() + panel) * layout_.panel_size(); }
-  double* bias_sums(Index copy, Index panel) { return &bias_sums_[(copy * layout_.panels() + panel) * layout_.width]; }
+  float* sums(Index copy, Index panel) const {
+    return sums_ + (copy * layout_.panels() + panel) * layout_.panel_size();
+  }
+  double* bias_sums(Index copy, Index panel) {
+    return &bias_sums_[(copy * layout_.panels() + panel) * layout_.width];
+  }
 
   TapPixels tap_pixels(const Triple& offset, const View& x, const View& packed, const Box& box) const {
     TapPixels pixels{box[0].begin * x.stride[kBatch], 0, {}};
@@ -161,19 +175,23 @@ class WeightGrad {
         loop = {live.size(), loop.x * stride, loop.grad};
       }
       TapPixels::Loop* last = loops ? &pixels.loops[loops - 1] : nullptr;
-      if (last && loop.x == last->count * last->x && loop.grad == last->count * last->grad) last->count *= loop.count;
-      else if (loop.count > 1) pixels.loops[loops++] = loop;
+      if (last && loop.x == last->count * last->x && loop.grad == last->count * last->grad)
+        last->count *= loop.count;
+      else if (loop.count > 1)
+        pixels.loops[loops++] = loop;
     }
     while (loops < 4) pixels.loops[loops++] = {1, 0, 1};
     // Short rows would spend their time leaving the inner loop.
-    if (pixels.loops[0].count < 8 && pixels.loops[1].count > pixels.loops[0].count) std::swap(pixels.loops[0], pixels.loops[1]);
+    if (pixels.loops[0].count < 8 && pixels.loops[1].count > pixels.loops[0].count)
+      std::swap(pixels.loops[0], pixels.loops[1]);
     return pixels;
   }
 
   // The part of `maps` that a run of panels covers, or more.
   View part(const View& maps, Range panels) const {
     const Index blocks = layout_.blocks, first = panels.begin / blocks, last = (panels.end - 1) / blocks;
-    const Range some = first == last ? Range{panels.begin % blocks, (panels.end - 1) % blocks + 1} : Range{0, blocks};
+    const Range some =
+        first == last ? Range{panels.begin % blocks, (panels.end - 1) % blocks + 1} : Range{0, blocks};
     return layout_.part(maps, {first, last + 1}, some);
   }
 
@@ -193,17 +211,18 @@ class WeightGrad {
   Box new_inputs(Box box) const {
     const Triple& furthest = *std::max_element(geometry_.offsets.begin(), geometry_.offsets.end());
     for (int i = 0; i < 3; ++i) {
-      const Index size = problem_.x.space()[i], stride = geometry_.stride[i], length = std::min(size, box[i + 1].size() * stride);
+      const Index size = problem_.x.space()[i], stride = geometry_.stride[i],
+                  length = std::min(size, box[i + 1].size() * stride);
       const Index begin = std::clamp<Index>(box[i + 1].begin * stride + furthest[i], 0, size - length);
       box[i + 1] = {begin, begin + length};
     }
     return box;
   }
 
-  void add_slab(const View& x, const View& grad, const Box& box, const Box& next, Index copy, Range panels, Worker& worker) {
+  void add_slab(const View& x, const Box& box, const Box& next, Index copy, Range panels, Worker& worker) {
     const Layout& layout = layout_;
     const Index width = layout.width, panel_floats = volume(box) * width;
-    const View slab = crop(grad, box);
+    const View slab = crop(problem_.grad, box);
     const View packed = pixel_major(worker.grad.get(panels.size() * panel_floats), slab, {0, 1, width});
     auto panel_grad = [&](Index panel) { return packed.floats() + (panel - panels.begin) * panel_floats; };
     for (Index panel = panels.begin; panel < panels.end; ++panel) {
@@ -213,8 +232,10 @@ class WeightGrad {
     TapPixels* const taps = worker.taps.get<TapPixels>(layout.taps);
     for (Index t = 0; t < layout.taps; ++t) taps[t] = tap_pixels(geometry_.offsets[t], x, packed, box);
 
-    const Index tiles = ceil_div(layout.depth, rows_for(layout.vectors)), turns = tiles * panels.size() * layout.taps;
-    Prefetcher grad_ahead(part(crop(grad, next), panels), turns), x_ahead(crop(x, new_inputs(next)), turns);
+    const Index tiles = ceil_div(layout.depth, rows_for(layout.vectors)),
+                turns = tiles * panels.size() * layout.taps;
+    Prefetcher grad_ahead(part(crop(problem_.grad, next), panels), turns),
+        x_ahead(crop(x, new_inputs(next)), turns);
     for (Index first = 0; first < tiles; first += kBandTiles)
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
         const Index block = panel % layout.blocks;
@@ -227,7 +248,8 @@ class WeightGrad {
             grad_ahead.turn();
             x_ahead.turn();
             if (!taps[t].loops[0].count) continue;
-            kernels[rows.size() - 1](taps[t], channels + rows.begin * layout.step, layout.step, panel_grad(panel), out, width);
+            kernels[rows.size() - 1](taps[t], channels + rows.begin * layout.step, layout.step,
+                                     panel_grad(panel), out, width);
           }
         }
       }

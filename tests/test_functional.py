@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
-from layers import assert_matches, laid_out, layers
+from layers import Layer, assert_matches, laid_out, layers, with_gradients
 
 import fsconv
 from fsconv import Shape
@@ -170,3 +170,20 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
 def test_bad_pools_are_named(pool, cause):
     with pytest.raises(ValueError, match=cause):
         fsconv.conv_relu_pool(X, W, CROSS, pool=pool)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("groups", "far"), [(1, 2), (1, 70), (24, 3)])
+def test_inputs_large_enough_to_be_converted_in_chunks(transposed, groups, far):
+    options = {"stride": [2, 1], "padding": [far, 1], "groups": groups} | (
+        {"output_padding": 0} if transposed else {}
+    )
+    shape = Shape([(-far, 0), (0, 1), (1, -1), (far, 0)])
+    layer = Layer(shape, 2, (301, 200), 24, 24, options, True, ("contiguous",) * 3, seed=0)
+
+    def plain(*operands):
+        with fsconv.backends.use("reference"):
+            return layer.ours(*operands)
+
+    got, expected = (with_gradients(f, layer.operands(), torch.sign) for f in (layer.ours, plain))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)

@@ -20,7 +20,7 @@ SHAPES = {
     "ring": Shape.parse("###\n#.#\n###"),
     "3D cross": Shape.parse("...\n.#.\n...\n\n.#.\n###\n.#.\n\n...\n.#.\n..."),
 }
-ATTRIBUTES = "in_channels out_channels kernel_size stride padding dilation groups padding_mode output_padding transposed"
+ATTRIBUTES = "in_channels out_channels kernel_size stride padding dilation groups padding_mode output_padding"
 
 
 def twins(kind, shape, **options):

@@ -10,7 +10,9 @@
 
 #include "problem.h"
 
-namespace fsconv::wide { extern const Kernels kernels; }
+namespace fsconv::wide {
+extern const Kernels kernels;
+}
 using namespace fsconv;
 
 namespace {
@@ -46,7 +48,8 @@ struct Tensor {
 
   // A bfloat16 is the upper half of a float.
   char* at(const Extents& i) {
-    return &bytes[std::inner_product(i.begin(), i.end(), view.stride.begin(), Index{0}) * size_of(view.dtype)];
+    return &bytes[std::inner_product(i.begin(), i.end(), view.stride.begin(), Index{0}) *
+                  size_of(view.dtype)];
   }
   float get(const Extents& i) {
     if (view.dtype == Dtype::u8) return static_cast<std::uint8_t>(*at(i));
@@ -55,8 +58,10 @@ struct Tensor {
     return value;
   }
   void set(const Extents& i, float value) {
-    if (view.dtype == Dtype::u8) *at(i) = static_cast<int>(value);
-    else std::memcpy(at(i), reinterpret_cast<char*>(&value) + 4 - size_of(view.dtype), size_of(view.dtype));
+    if (view.dtype == Dtype::u8)
+      *at(i) = static_cast<int>(value);
+    else
+      std::memcpy(at(i), reinterpret_cast<char*>(&value) + 4 - size_of(view.dtype), size_of(view.dtype));
   }
   void add(const Extents& i, float value) { set(i, get(i) + value); }
 };
@@ -131,7 +136,8 @@ int check(const std::vector<const Kernels*>& builds) {
   Tensor y = zeros(c.out), pooled = zeros(small), grad = zeros(c.out);
   Tensor dx = zeros(c.in), dw = zeros(c.weights), db = zeros(c.biases);
   for_each(c.out, [&](const Extents& o) { y.set(o, bias.get(bias_of(o))); });
-  c.products([&](const Extents& i, const Extents& w, const Extents& o) { y.add(o, x.get(i) * weight.get(w)); });
+  c.products(
+      [&](const Extents& i, const Extents& w, const Extents& o) { y.add(o, x.get(i) * weight.get(w)); });
   for_each(small, [&](const Extents& p) {
     Extents best{};
     for_each({1, 1, 1, c.pool[0], c.pool[1], c.pool[2]}, [&](const Extents& cell) {
@@ -151,8 +157,10 @@ int check(const std::vector<const Kernels*>& builds) {
     auto fresh = [](const Extents& size) { return Tensor(size, Dtype::f32); };
     Tensor got_y = fresh(c.out), got_pooled = fresh(small), positions(small, Dtype::u8);
     const View places = c.pool == Triple{1, 1, 1} ? View{} : positions.view;
-    kernels->convolve({x.view, weight.view, bias.view, got_y.view, false, false, {1, 1, 1}, {}}, c.geometry, threads);
-    kernels->convolve({x.view, weight.view, bias.view, got_pooled.view, false, true, c.pool, places}, c.geometry, threads);
+    kernels->convolve({x.view, weight.view, bias.view, got_y.view, false, false, {1, 1, 1}, {}}, c.geometry,
+                      threads);
+    kernels->convolve({x.view, weight.view, bias.view, got_pooled.view, false, true, c.pool, places},
+                      c.geometry, threads);
     expect("output", got_y, y);
     expect("pooled output", got_pooled, pooled);
 
@@ -160,13 +168,16 @@ int check(const std::vector<const Kernels*>& builds) {
     for (const bool dense : {true, false}) {
       Tensor got_dx = fresh(c.in), got_dw = fresh(c.weights), got_db = fresh(c.biases), full = fresh(c.out);
       if (dense) {
-        kernels->convolve({grad.view, weight.view, {}, got_dx.view, true, false, {1, 1, 1}, {}}, c.geometry, threads);
+        kernels->convolve({grad.view, weight.view, {}, got_dx.view, true, false, {1, 1, 1}, {}}, c.geometry,
+                          threads);
         kernels->weight_gradient({x.view, grad.view, got_dw.view, got_db.view}, c.geometry, threads);
       } else {
         if (c.in[kGroup] > 1) break;
         kernels->unpool(source, full.view, threads);
         expect("unpooled gradient", full, grad);
-        if (!kernels->sparse_backward({source, x.view, weight.view, got_dx.view, got_dw.view, got_db.view}, c.geometry, threads)) break;
+        if (!kernels->sparse_backward({source, x.view, weight.view, got_dx.view, got_dw.view, got_db.view},
+                                      c.geometry, threads))
+          break;
         ++sparse;
       }
       expect("input gradient", got_dx, dx);
