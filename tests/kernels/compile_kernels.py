@@ -130,7 +130,9 @@ def inspect(job):
         if not re.search(r"wgmma\.mma_async" if hopper else r"mma\.sync|tcgen05\.mma", ptx):
             faults.append("no tensor-core instructions")
         waits = re.search(r"tt\.load .*x\d+x!tt\.ptr<b?f\d+>", binary.asm["ttgir"])  # for a whole tile
-        if not job.config.thin and (waits or not re.search(r"cp\.async\.c[ag]\.shared", ptx)):
+        config = job.config
+        one_step = binary.name == "matrix_kernel" and config.tap_count * config.inputs <= config.tile.depth
+        if not (config.thin or one_step) and (waits or not re.search(r"cp\.async\.c[ag]\.shared", ptx)):
             faults.append("an operand isn't loaded asynchronously")
     tile = "x".join(map(str, job.config.tile[:3]))
     facts = f"sm_{job.arch} {job.precision} {binary.name:18} {tile:11} {registers:3} registers"

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -71,6 +72,17 @@ def maker(layout, dtype, device, cells=4):
         return laid_out(tensor, layout if role == "input" else dense)
 
     return make
+
+
+@contextmanager
+def fp32_precision(flag):
+    """Sets torch's flag for convolutions to "tf32" or "ieee"."""
+    conv = torch.backends.cudnn.conv
+    before, conv.fp32_precision = conv.fp32_precision, flag
+    try:
+        yield
+    finally:
+        conv.fp32_precision = before
 
 
 ROUTES = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from layers import laid_out, with_gradients
-from routes import CROSS, PASSES, ROUTES, Case, maker
+from routes import CROSS, PASSES, ROUTES, Case, fp32_precision, maker
 
 import fsconv
 
@@ -66,10 +66,7 @@ def test_full_size_tiles_are_exact_on_every_call(case, layout, dtype):
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee", "bf16"])
 @pytest.mark.parametrize("channels", [1, 64])
-def test_error_is_near_cudnns_and_bits_repeat(monkeypatch, precision, channels):
-    monkeypatch.setattr(
-        torch.backends.cudnn.conv, "fp32_precision", "ieee" if precision == "ieee" else "tf32"
-    )
+def test_error_is_near_cudnns_and_bits_repeat(precision, channels):
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     tensors = [torch.randn_like(t, dtype=dtype) for t in operands(channels, 64, 48)]
     grad = torch.randn(4, 64, 48, 48, device="cuda", dtype=dtype)
@@ -80,7 +77,8 @@ def test_error_is_near_cudnns_and_bits_repeat(monkeypatch, precision, channels):
     def stock(x, weight, bias):
         return F.conv2d(x, SHAPE.to_dense(weight), bias, padding=2)
 
-    got, again, peer = (with_gradients(f, tensors, lambda _: grad) for f in (ours, ours, stock))
+    with fp32_precision("ieee" if precision == "ieee" else "tf32"):
+        got, again, peer = (with_gradients(f, tensors, lambda _: grad) for f in (ours, ours, stock))
     exact = with_gradients(stock, [t.double() for t in tensors], lambda _: grad.double())
     torch.testing.assert_close(got, again, rtol=0, atol=0)
     for a, b, truth in zip(got, peer, exact, strict=True):

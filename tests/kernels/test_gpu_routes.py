@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from layers import LAYOUTS, laid_out
-from routes import CROSS, PASSES, ROUTES, Case, maker
+from routes import CROSS, PASSES, ROUTES, Case, fp32_precision, maker
 
 pytest.importorskip("triton")
 
@@ -168,9 +168,9 @@ def test_pool_picks_torchs_cell_among_ties_nan_and_infinities(dtype, pool):
 
 
 @pytest.mark.parametrize("flag", ["tf32", "ieee"])
-def test_tf32_follows_torchs_flag(monkeypatch, flag):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", flag)
-    assert gpu._allows_tf32(0) == (flag == "tf32")
+def test_tf32_follows_torchs_flag(flag):
+    with fp32_precision(flag):
+        assert gpu._allows_tf32(0) == (flag == "tf32")
 
 
 def test_magic_numbers_divide_exactly():
