@@ -6,18 +6,18 @@
 
 struct Tile {
   Index in[kMaxRows], out[kMaxRows];  // offsets of each row's pixel
-  const std::uint8_t* live;           // per tap
+  TapList live;
   int rows;
 };
 
 // One panel's share of the reduction, small enough to stay in the cache while tiles pass over it.
 struct Piece {
   const float* x;
-  const float* weights;  // of the first tap and step
+  const float* weights;  // of tap 0, at the first step
   const Index* shifts;   // per tap, in the input
   const float* bias;     // for the first piece; later ones add to the output
   float* out;
-  Range taps;
+  Range taps;          // places in a tile's list
   Index length, step;  // along a pixel's channels
   Index tap_size, width;
   bool relu;
@@ -51,9 +51,8 @@ struct ForwardTile {
     }
     Index pending = 0;
     const Index step = kKind == Lanes::outputs ? 1 : piece.step;
-    const float* weights = piece.weights;
-    for (Index t = piece.taps.begin; t < piece.taps.end; ++t, weights += piece.tap_size) {
-      if (!tile.live[t]) continue;
+    const int* const last = tile.live.taps + std::min<Index>(tile.live.count, piece.taps.end);
+    for (const int* tap = tile.live.taps + piece.taps.begin; tap < last; ++tap) {
       if (pending >= kChainSteps * step) {
         asm volatile("" : : "r"(totals) : "memory");  // the totals stay in memory, and the sums in registers
         FSCONV_UNROLL
@@ -65,8 +64,8 @@ struct ForwardTile {
         pending = 0;
       }
       pending += piece.length;
-      const float* b = weights;
-      Index k = piece.shifts[t];
+      const float* b = piece.weights + *tap * piece.tap_size;
+      Index k = piece.shifts[*tap];
       const Index end = k + piece.length;
       do {
         multiply_add<kRows, kVectors, kKind>(sums, Rows{pixel, k}, b);
@@ -106,6 +105,7 @@ class Forward {
 
   void run() {
     pack();
+    order_taps();
     for_each_chunk(
         problem_.x, problem_.out, layout_.x, threads_,
         [&](const Box& chunk) { return reach_(before_pooling(chunk, problem_.pool)); },
@@ -139,6 +139,20 @@ class Forward {
 
   // Each panel is followed by its bias.
   float* panel(Index index) const { return panels_ + index * (layout_.panel_size() + layout_.width); }
+
+  void order_taps() {
+    auto phase = [&](int t) {
+      return Triple{axes_[0].taps[t].phase, axes_[1].taps[t].phase, axes_[2].taps[t].phase};
+    };
+    by_phase_.resize(layout_.taps);
+    std::iota(by_phase_.begin(), by_phase_.end(), 0);
+    if (problem_.transposed)
+      std::stable_sort(by_phase_.begin(), by_phase_.end(), [&](int a, int b) { return phase(a) < phase(b); });
+    for (Index i = 0, first = 0; i < layout_.taps; ++i) {
+      if (phase(by_phase_[i]) != phase(by_phase_[first])) first = i;
+      most_taps_ = std::max(most_taps_, i - first + 1);
+    }
+  }
 
   void pack() {
     const Index size = layout_.panel_size(), count = layout_.panels();
@@ -209,32 +223,30 @@ class Forward {
 
   // Visits the boxes of pixels that have the same live taps.
   void tile_slab(Task& task, Worker& worker) const {
-    // A run spans at most kRunTiles boxes, so their masks can take turns in a ring.
+    // A run spans at most kRunTiles boxes, so their lists can take turns in a ring.
     const Index taps = layout_.taps;
-    std::uint8_t* const all = worker.live.get<std::uint8_t>((kRunTiles + 4) * taps);
-    std::uint8_t *const in_plane = all + taps, *const in_row = all + 2 * taps, *const ring = all + 3 * taps;
-    std::fill_n(all, taps, 1);
+    int* const lists = worker.live.get<int>(2 * taps + (kRunTiles + 1) * most_taps_);
+    const TapList all{by_phase_.data(), static_cast<int>(taps)};
     Index turn = 0;
     cut_pieces(task, worker);
     AxisTaps::Stretch at[3];
     for (const auto& depth : axes_[0].stretches) {
       if ((at[0] = axes_[0].clip(depth, task.box[1])).q.size() <= 0) continue;
-      axes_[0].narrow(depth, all, in_plane);
+      const TapList in_plane = axes_[0].narrow(depth, all, lists);
       for (const auto& height : axes_[1].stretches) {
         if ((at[1] = axes_[1].clip(height, task.box[2])).q.size() <= 0) continue;
-        axes_[1].narrow(height, in_plane, in_row);
+        const TapList in_row = axes_[1].narrow(height, in_plane, lists + taps);
         for (const auto& width : axes_[2].stretches) {
           if ((at[2] = axes_[2].clip(width, task.box[3])).q.size() <= 0) continue;
-          std::uint8_t* live = ring + turn++ % (kRunTiles + 1) * taps;
-          axes_[2].narrow(width, in_row, live);
-          tile_box(task, at, live);
+          int* const live = lists + 2 * taps + turn++ % (kRunTiles + 1) * most_taps_;
+          tile_box(task, at, axes_[2].narrow(width, in_row, live));
         }
       }
     }
     run_tiles(task);
   }
 
-  void tile_box(Task& task, const AxisTaps::Stretch (&at)[3], const std::uint8_t* live) const {
+  void tile_box(Task& task, const AxisTaps::Stretch (&at)[3], TapList live) const {
     const int full = rows_for(layout_.vectors);
     Index left = task.box[0].size() * at[0].q.size() * at[1].q.size() * at[2].q.size();
     auto place = [&](int i, Index q) { return q * axes_[i].out_step + at[i].phase - task.box[i + 1].begin; };
@@ -275,7 +287,7 @@ class Forward {
     const Layout& layout = layout_;
     const Index depth_parts = ceil_div(layout.depth, kMostDepth);
     const Index tap_parts =
-        ceil_div(layout.taps, std::max<Index>(1, kPieceSteps / ceil_div(layout.depth, depth_parts)));
+        ceil_div(most_taps_, std::max<Index>(1, kPieceSteps / ceil_div(layout.depth, depth_parts)));
     const Index pieces = depth_parts * tap_parts;
     const Index panels = task.outers.size() * task.blocks.size();
     // Weights that stay in L1 anyway need no long runs, and short ones stream through the pixels.
@@ -290,13 +302,13 @@ class Forward {
     for (Index o = task.outers.begin; o < task.outers.end; ++o)
       for (Index index = 0; index < pieces; ++index) {
         const Range steps = share(layout.depth, depth_parts, index / tap_parts);
-        piece.taps = share(layout.taps, tap_parts, index % tap_parts);
+        piece.taps = share(most_taps_, tap_parts, index % tap_parts);
         piece.length = steps.size() * layout.step;
         piece.relu = problem_.relu && index == pieces - 1;
         for (Index block = task.blocks.begin; block < task.blocks.end; ++block) {
           const float* weights = panel(o * layout.blocks + block);
           piece.x = task.x.floats() + layout.x_offset(o, block) + steps.begin * layout.step;
-          piece.weights = weights + piece.taps.begin * piece.tap_size + steps.begin * layout.width;
+          piece.weights = weights + steps.begin * layout.width;
           piece.bias = index ? nullptr : weights + layout.panel_size();
           piece.out = task.out.floats() + (o - task.outers.begin) * task.out.stride[kGroup] +
                       (block - task.blocks.begin) * layout.span * task.out.stride[kChannel];
@@ -314,6 +326,8 @@ class Forward {
   const Reach reach_;
   std::vector<Worker> workers_;
   std::vector<Index> shifts_;
+  std::vector<int> by_phase_;
+  Index most_taps_ = 0;  // in one phase
   Scratch packed_;
   float* panels_ = nullptr;
 };

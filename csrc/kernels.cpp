@@ -8,6 +8,7 @@
 // templates across objects, so with flags the baseline could end up calling an AVX-512 std::vector.
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 
 #include "problem.h"

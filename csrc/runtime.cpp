@@ -20,6 +20,7 @@ void parallel_for(Index tasks, int threads, const std::function<void(Index, int)
   std::exception_ptr failure;
   auto drain = [&] {
     const int worker = workers++;
+    if (worker >= threads) return;
     try {
       for (Index task; !failed && (task = next++) < tasks;) work(task, worker);
     } catch (...) {
@@ -31,7 +32,8 @@ void parallel_for(Index tasks, int threads, const std::function<void(Index, int)
   dispatch_apply_f(threads, DISPATCH_APPLY_AUTO, &drain,
                    [](void* body, size_t) { (*static_cast<decltype(drain)*>(body))(); });
 #else
-#pragma omp parallel num_threads(threads)
+  // The whole team, whose size torch has set: asked for a smaller one, libgomp ends the spare threads.
+#pragma omp parallel
   drain();
 #endif
   if (failure) std::rethrow_exception(failure);

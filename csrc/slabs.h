@@ -94,6 +94,11 @@ inline Range live_outputs(Index offset, Index stride, Index inputs, Range output
   return {begin, std::max(begin, std::min(outputs.end, floor_div(inputs - 1 - offset, stride) + 1))};
 }
 
+struct TapList {
+  const int* taps;
+  int count;
+};
+
 // One spatial axis of a convolution or of its transpose, seen from the output. Output o is
 // q * out_step + phase. Tap t is live there if the phase is its own and q lies in its range, and then it
 // reads input q * in_step + shift.
@@ -152,11 +157,17 @@ struct AxisTaps {
     return {stretch.phase, {std::max(q.begin, stretch.q.begin), std::min(q.end, stretch.q.end)}};
   }
 
-  // live = those of `so_far` that are live on this stretch.
-  void narrow(const Stretch& stretch, const std::uint8_t* so_far, std::uint8_t* live) const {
-    const Index q = stretch.q.begin, phase = stretch.phase;
-    for (const Tap& tap : taps)
-      *live++ = *so_far++ & (tap.phase == phase) & (tap.live.begin <= q) & (q < tap.live.end);
+  // Writes to `live` those of `so_far`, which is in order of phase, that are live on this stretch.
+  TapList narrow(const Stretch& stretch, TapList so_far, int* live) const {
+    const int* const end = so_far.taps + so_far.count;
+    const int* t =
+        std::partition_point(so_far.taps, end, [&](int i) { return taps[i].phase < stretch.phase; });
+    int count = 0;
+    for (; t != end && taps[*t].phase == stretch.phase; ++t) {
+      live[count] = *t;
+      count += (taps[*t].live.begin <= stretch.q.begin) & (stretch.q.begin < taps[*t].live.end);
+    }
+    return {live, count};
   }
 };
 

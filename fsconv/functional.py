@@ -113,7 +113,9 @@ def conv_relu_pool(
     taps = window(rank, shape, stride, padding, dilation)
     pool = per_axis(pool, rank, "pool", minimum=1)
     if transforms_active() or forward_mode_active() or _needs_stock_ops():
-        out = CONV[rank](input, weight, shape, bias, stride, padding, dilation, groups).relu()
+        out = CONV[rank](
+            input, weight, shape, bias, stride, padding, dilation, groups, channels_last=channels_last
+        ).relu()
         return STOCK_POOL[rank](out, pool) if max(pool) > 1 else out
     x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
     size = taps.output_size(x.shape[2:])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,6 +96,8 @@ class ShapedLayer(nn.Module):
         if self.padding_mode != "zeros":
             taps = window(self.rank, self.shape, self.stride, padding, self.dilation)
             x, padding = F.pad(x, taps.pad_argument(), mode=self.padding_mode), 0
+        if isinstance(x, torch.fx.Proxy):
+            function = partial(_fx_node, function)
         return function(
             x,
             self.weight,
@@ -110,24 +113,35 @@ class ShapedLayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `.to(memory_format=...)` skips a 3D weight, so watch what it does to a stand-in for the dense one.
-        if self.rank in _CHANNELS_LAST:
+        if self.rank in _CHANNELS_LAST and (parameter := next(self.parameters(), None)) is not None:
             layout = _CHANNELS_LAST[self.rank] if self.channels_last else torch.contiguous_format
-            probe = next(self.parameters(), self.weight).detach().new_zeros((2,) * (self.rank + 2))
+            probe = parameter.detach().new_zeros((2,) * (self.rank + 2))
             self.channels_last = functional.is_channels_last(fn(probe.contiguous(memory_format=layout)))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "shape"] = state.encode(self.shape)
+        destination[prefix + state.KEY] = state.encode(self.shape)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        _, _, missing_keys, _, error_messages = args
         try:
-            state.adopt(state_dict, prefix, self.shape)
+            if not state.adopt(state_dict, prefix, self.shape):
+                missing_keys.append(prefix + state.KEY)
         except ValueError as error:
-            *_, error_messages = args
             error_messages.append(f"{prefix}weight: {error}")
         else:
             super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _fx_node(
+    function: Callable[..., Tensor], x: Any, weight: Any, shape: Shape, *args: Any, **options: Any
+) -> Any:
+    """The call as one node of a torch.fx graph, as a stock layer would be."""
+    rebuilt = x.tracer.create_proxy(
+        "call_function", Shape, (shape.offsets, shape.kernel_size, shape.to_dict()["origin"]), {}
+    )
+    return x.tracer.create_proxy("call_function", function, (x, weight, rebuilt, *args), options)
 
 
 def as_shape(kernel_size: Shape | IntOrInts, rank: int) -> Shape:
@@ -197,8 +211,8 @@ class _ConvTranspose(ShapedLayer):
 class _ConvReluPool(ShapedLayer):
     """Takes ConvNd's arguments and `pool`, and shares its `state_dict`."""
 
-    def __init__(self, *args: Any, pool: IntOrInts = 2, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *args: Any, pool: IntOrInts = 2, device: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"device": device})  # named, since `skip_init` looks for it
         self.pool = per_axis(pool, self.rank, "pool", minimum=1)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -80,7 +80,7 @@ class Shape:
     @classmethod
     def box(cls, kernel_size: int | Sequence[int]) -> Shape:
         """Every tap of the frame; an int gives a 1D box."""
-        rank = len(kernel_size) if isinstance(kernel_size, Sequence) else 1
+        rank = np.size(kernel_size)
         frame = per_axis(kernel_size, rank, "kernel_size", minimum=1)
         _check_count(math.prod(frame))
         return cls.from_mask(np.ones(frame, dtype=bool))

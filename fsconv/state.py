@@ -8,6 +8,7 @@ from torch import Tensor
 from fsconv.shape import Shape
 
 FORMAT_VERSION = 1
+KEY = "shape_code"  # not "shape": torch.func.functional_call would take that for the attribute
 
 
 def encode(shape: Shape) -> Tensor:
@@ -17,26 +18,27 @@ def encode(shape: Shape) -> Tensor:
     return torch.tensor(header + [i for offset in shape.offsets for i in offset], device="cpu")
 
 
-def adopt(state: dict[str, Any], prefix: str, shape: Shape) -> None:
-    """Takes the shape's entry out of `state` and leaves a weight of live taps, or raises ValueError."""
-    stored = state.pop(prefix + "shape", None)
+def adopt(state: dict[str, Any], prefix: str, shape: Shape) -> bool:
+    """Takes the shape's entry out of `state` and leaves a weight of live taps, or raises ValueError.
+
+    Returns False if nothing in `state` vouches for the shape: neither that entry nor a dense weight.
+    """
+    stored = state.pop(prefix + KEY, None)
     if stored is not None:
         _compare(stored, shape)
-        return
+        return True
     dense = state.get(prefix + "weight")
     if dense is None and {prefix + "weight_orig", prefix + "weight_mask"} <= state.keys():
         dense = state.pop(prefix + "weight_orig") * state.pop(prefix + "weight_mask")
-    if dense is None:
-        return
-    if dense.shape[2:] != shape.kernel_size:
-        raise ValueError(
-            f"the weight, of size {tuple(dense.shape)}, comes with no shape entry and is not a dense "
-            f"weight of kernel size {shape.kernel_size}"
-        )
+    if dense is None or dense.shape[2:] != shape.kernel_size:
+        return False
+    if shape.kernel_size == (len(shape),) and list(shape.offsets) != sorted(shape.offsets):
+        raise ValueError(f"without a {KEY} entry, the weight could be in the taps' order or in the frame's")
     live = shape.from_dense(dense)
     if not dense.is_meta and live.count_nonzero() != dense.count_nonzero():
         raise ValueError("the dense weight is not zero in the shape's holes; apply its mask first")
     state[prefix + "weight"] = live
+    return True
 
 
 def _compare(stored: Tensor, shape: Shape) -> None:
@@ -48,5 +50,5 @@ def _compare(stored: Tensor, shape: Shape) -> None:
         raise ValueError(
             f"the shape entry is not of format version {FORMAT_VERSION}, which this fsconv reads"
         )
-    if entries != encode(shape).tolist():
+    if entries != encode(shape).to(stored.dtype).tolist():
         raise ValueError(f"the weights were saved under another shape than this layer's {shape!r}")

@@ -187,3 +187,9 @@ def test_inputs_large_enough_to_be_converted_in_chunks(transposed, groups, far):
 
     got, expected = (with_gradients(f, layer.operands(), torch.sign) for f in (layer.ours, plain))
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_an_upsampler_with_many_phases():
+    options = {"stride": 16, "padding": 8, "groups": 1, "output_padding": 3}
+    layer = Layer(Shape.box((32, 32)), 1, (3, 4), 5, 5, options, True, ("contiguous",) * 3, seed=0)
+    assert_matches(layer, layer.ours, layer.stock, torch.float32, "cpu")

@@ -140,11 +140,11 @@ def test_a_state_dict_loads_under_its_own_shape_only(carry):
 def test_state_format_version_1_opens_and_a_later_one_is_named():
     layer = fsconv.Conv1d(1, 1, Shape([0, -2]), bias=False)
     layer.load_state_dict(
-        {"weight": torch.tensor([[[5.0, 7.0]]]), "shape": torch.tensor([1, 1, 3, 2, 0, -2])}
+        {"weight": torch.tensor([[[5.0, 7.0]]]), "shape_code": torch.tensor([1, 1, 3, 2, 0, -2])}
     )
     assert layer(torch.tensor([[1.0, 10.0, 100.0]])).item() == 507
     with pytest.raises(RuntimeError, match="format version"):
-        layer.load_state_dict({"weight": layer.weight, "shape": torch.tensor([2, 1, 3, 2, 0, -2])})
+        layer.load_state_dict({"weight": layer.weight, "shape_code": torch.tensor([2, 1, 3, 2, 0, -2])})
 
 
 @pytest.mark.parametrize("pruned", [False, True])
@@ -196,3 +196,25 @@ def test_a_forked_loader_worker_can_run_a_layer():
     expected = layer(x)  # starts the parent's threads
     loader = torch.utils.data.DataLoader([x], None, collate_fn=layer, num_workers=1, timeout=120)
     assert torch.equal(next(iter(loader)), expected)
+
+
+def test_parameters_alone_load_only_loosely_and_never_reordered():
+    saved, layer = fsconv.Conv2d(4, 6, CROSS), fsconv.Conv2d(4, 6, CROSS)
+    assert layer.load_state_dict(dict(saved.named_parameters()), strict=False).missing_keys == ["shape_code"]
+    assert torch.equal(layer.weight, saved.weight)
+    backwards = fsconv.Conv1d(1, 1, Shape([0, -1, -2]))
+    with pytest.raises(RuntimeError, match="order"):
+        backwards.load_state_dict(dict(backwards.named_parameters()))
+
+
+def test_functional_call_fx_and_skip_init():
+    layer, x = nn.utils.skip_init(fsconv.ConvReluPool2d, 4, 6, CROSS, padding="same"), torch.randn(2, 4, 8, 8)
+    layer.reset_parameters()
+    assert torch.equal(torch.func.functional_call(layer, layer.state_dict(), x), layer(x))
+    assert torch.equal(torch.fx.symbolic_trace(nn.Sequential(layer))(x), layer(x))
+
+
+def test_moving_a_layer_does_not_run_its_parametrization():
+    layer = parametrizations.spectral_norm(fsconv.Conv2d(4, 6, CROSS))
+    before = copy.deepcopy(layer.state_dict())
+    torch.testing.assert_close(layer.to("cpu").state_dict(), before, rtol=0, atol=0)

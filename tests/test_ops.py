@@ -237,3 +237,10 @@ def test_lazily_negated_tensors_count_as_negated():
     negated = torch.complex(x, x).conj().imag
     assert negated.is_neg()
     torch.testing.assert_close(ours(negated, weight, bias), stock(-x, weight, bias))
+
+
+def test_per_sample_gradients_compile():
+    inputs = operands()
+    got, expected = (partial(TRANSFORMS["per-sample gradients"], f) for f in pair("conv"))
+    compiled = torch.compile(got, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*inputs), expected(*inputs))

@@ -5,6 +5,7 @@ The two that give feature maps also take those maps' spatial `size` and layout.
 """
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def _count_taps(x: Tensor, offsets: Ints, stride: Ints, groups: int) -> int:
         raise ValueError(f"expected (batch, channels) and {rank} spatial axes; got {tuple(x.shape)}")
     if not offsets or len(offsets) % rank:
         raise ValueError(f"{len(offsets)} coordinates do not make a list of {rank}D offsets")
-    if groups < 1 or min(stride) < 1:
+    if index(groups) < 1 or min(stride) < 1:
         raise ValueError(f"groups and stride must be positive; got {groups} and {tuple(stride)}")
     return len(offsets) // rank
 

@@ -54,12 +54,13 @@ class Op:
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*args)
 
+        def transformed(*args: Any) -> Any:
+            return transformable.apply(*args[:count], Options(args[count:]))
+
         def call(*args: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or not _unobserved(args[:count]):
                 return op(*args)
-            if transforms_active():
-                return transformable.apply(*args[:count], Options(args[count:]))
-            return direct(*args) if _unobserved(args[:count]) else op(*args)
+            return direct(*args)
 
         def vmap(info: Any, mapped: tuple[Any, ...], *inputs: Any) -> Any:
             return rules.vmap(call, info, mapped, *inputs[:-1], *inputs[-1])
@@ -73,8 +74,8 @@ class Op:
             vmap=vmap,
         )
         LIBRARY.impl(op, _recorded(below_autograd, rules, count), "Autograd")
-        if hasattr(rules, "vmap"):
-            torch.library.register_vmap(op, partial(rules.vmap, op), lib=LIBRARY)
+        if hasattr(rules, "vmap"):  # this key comes first while a torch.func transform runs
+            LIBRARY.impl(op, transformed, "FuncTorchDynamicLayerFrontMode")
         return call
 
 
@@ -115,6 +116,7 @@ def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
     if (
         torch._C._len_torch_dispatch_stack()
+        or transforms_active()
         or torch._C._is_tracing()
         or torch.overrides.has_torch_function(tensors)
         or torch.autograd._profiler_enabled()
