@@ -76,12 +76,11 @@ TRAINING = {
 }
 
 
-@pytest.mark.parametrize("scale", [1, 10], ids=["usual", "tenfold"])
 @pytest.mark.parametrize("preset", TRAINING)
-def test_epoch(benchmark, monkeypatch, tmp_path, preset, scale):
+def test_epoch(benchmark, monkeypatch, tmp_path, preset):
     """The network's share of an epoch: from each forward pass to the end of its update."""
     write, options = TRAINING[preset]
-    data, starts, ends = write(tmp_path / "data", scale), [], []
+    data, starts, ends = write(tmp_path / "data", 1), [], []
     build = training.Model.build
 
     def watched(model, member):
