@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu clean
 
 demo: $(READY)
 	$(BIN)/fsconv demo
@@ -19,6 +19,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+
+gpu: $(READY)
+	$(BIN)/python bench/gpu.py $(ARGS)
 
 clean:
 	rm -rf .venv build fsconv.egg-info fsconv/_C.*.so

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from layers import BACKENDS, assert_matches, laid_out, layers, running_on, with_gradients
 
@@ -16,6 +16,12 @@ DTYPES = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.fl
 CROSS = fsconv.Shape.parse("..#..\n..#..\n#####\n..#..\n..#..")
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    """On a GPU, cuDNN is free to ignore TF32, so only full precision compares like with like."""
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
 
 
 def check_layers(backend, check, **kinds):
@@ -45,7 +51,6 @@ def test_fused_block_equals_the_separate_layers_ties_included(backend):
             layer.options.update(stride=1, groups=1)
         size = layer.stock(*(t if t is None else t.to("meta") for t in layer.operands())).shape[2:]
         pool = [min(n, 1 + layer.seed // 3**i % 3) for i, n in enumerate(size, 1)]
-        assume(min(pool) > 0)
 
         def fused(x, weight, bias):
             return fsconv.conv_relu_pool(x, weight, layer.shape, bias, **layer.options, pool=pool)
