@@ -6,6 +6,7 @@ maxima outlive it, and the backward pass rebuilds each tile's gradient from thos
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -55,7 +56,9 @@ def _for_each(work: Callable[[slice], None], parts: list[slice], device: torch.d
     cache, and make every op wait for the slowest thread: on a busy machine, for a whole time slice.
     """
     threads = torch.get_num_threads()
-    if device.type != "cpu" or threads == 1 or len(parts) < 2 * threads:
+    # OMP_PROC_BIND pins this thread to one core, and new threads would inherit that.
+    pinned = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < threads
+    if device.type != "cpu" or threads == 1 or pinned or len(parts) < 2 * threads:
         for part in parts:
             work(part)
         return
