@@ -1,4 +1,5 @@
-# Each target sets up what it needs, in .venv. For another torch: make clean test TORCH=torch==2.11.0
+# Each target sets up what it needs, in .venv. For another torch: make clean test TORCH=torch==2.14.1
+# The interpreter of torch 2.11's Triton needs an older numpy: TORCH="torch==2.11.0 numpy==2.3.5"
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
@@ -28,5 +29,5 @@ clean:
 
 $(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[test,lint]"
 	touch $@

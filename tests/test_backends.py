@@ -19,9 +19,12 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
 
 @pytest.fixture(autouse=True)
-def without_tf32(monkeypatch):
+def without_tf32():
     """On a GPU, cuDNN is free to ignore TF32, so only full precision compares like with like."""
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    conv = torch.backends.cudnn.conv
+    before, conv.fp32_precision = conv.fp32_precision, "ieee"
+    yield
+    conv.fp32_precision = before
 
 
 def check_layers(backend, check, **kinds):
