@@ -50,6 +50,9 @@ def test_network_layer(race, family, workload, layout, step):
 @pytest.mark.parametrize("batch", [1, 20], ids="batch{:02}".format)
 @pytest.mark.parametrize("dtype", ["float32", "bf16 autocast"])
 def test_other_layer(race, workload, layout, batch, dtype):
+    dense_flops = workload.flops(batch)[0] * workload.shape.mask.size / len(workload.shape)
+    if dtype != "float32" and not torch.ops.mkldnn._is_mkldnn_bf16_supported() and dense_flops > 1e10:
+        pytest.skip("without bfloat16 instructions, the masked layer would take minutes")
     table = f"other layers, batch {batch}, {dtype}, {layout}"
     race_layer(race, table, workload, batch, layout, bfloat16=dtype != "float32")
 

@@ -74,7 +74,7 @@ class Shape:
             raise ValueError(f"a mask has 1 to 3 axes and no channel axes; got one of size {cells.shape}")
         if not ((cells == 0) | (cells == 1)).all():
             raise ValueError("a mask holds only 0 and 1")
-        _check_count(np.count_nonzero(cells))
+        _check_count(int(np.count_nonzero(cells)))
         return cls(np.argwhere(cells) - _centre(cells.shape), cells.shape)
 
     @classmethod
@@ -180,8 +180,8 @@ class Shape:
             raise ValueError(f"cannot join a {self.ndim}D shape and a {other.ndim}D shape")
         before = np.maximum(self.origin, other.origin)
         after = np.maximum(*(np.subtract(s.kernel_size, s.origin) for s in (self, other)))
-        origin = None if self._pads_as_torch and other._pads_as_torch else before
-        return Shape(dict.fromkeys(self.offsets + other.offsets), before + after, origin)
+        origin = None if self._pads_as_torch and other._pads_as_torch else before.tolist()
+        return Shape(dict.fromkeys(self.offsets + other.offsets), (before + after).tolist(), origin)
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the taps on matplotlib axes, which it returns; a dot marks the origin."""
@@ -241,7 +241,7 @@ class Shape:
 
 def per_axis(value: Any, rank: int, name: str, minimum: int) -> Ints:
     """An int, or a sequence of 1 or `rank` ints, as a tuple of `rank` ints."""
-    entries = value if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) else (value,)
+    entries = value if isinstance(value, (tuple, list)) or getattr(value, "ndim", 0) > 0 else (value,)
     try:
         ints = tuple(operator.index(entry) for entry in entries)
     except TypeError:

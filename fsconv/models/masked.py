@@ -1,4 +1,4 @@
-"""The same network as stock PyTorch runs it: dense kernels with a mask. It is the peer in every comparison."""
+"""The same network as stock PyTorch runs it: dense kernels with a mask. The peer in comparisons."""
 
 import copy
 
