@@ -17,9 +17,9 @@ struct Piece {
   const Index* shifts;   // per tap, in the input
   const float* bias;     // for the first piece; later ones add to the output
   float* out;
-  Range taps;          // places in a tile's list
-  Index length, step;  // along a pixel's channels
-  Index tap_size, width;
+  Range taps;                     // places in a tile's list
+  Index length, step;             // along a pixel's channels
+  Index tap_stride, step_stride;  // in the weights
   bool relu;
   void (*const* kernels)(const Tile&, const Piece&);  // by rows - 1
 };
@@ -64,12 +64,12 @@ struct ForwardTile {
         pending = 0;
       }
       pending += piece.length;
-      const float* b = piece.weights + *tap * piece.tap_size;
+      const float* b = piece.weights + *tap * piece.tap_stride;
       Index k = piece.shifts[*tap];
       const Index end = k + piece.length;
       do {
         multiply_add<kRows, kVectors, kKind>(sums, Rows{pixel, k}, b);
-        b += piece.width;
+        b += piece.step_stride;
       } while ((k += step) != end);
     }
     const float* const bias = piece.bias;
@@ -97,7 +97,7 @@ class Forward {
   Forward(const Convolution& problem, const Geometry& geometry, int threads)
       : problem_(problem),
         weight_(problem.transposed ? problem.weight.swapped(kChannel, kIn) : problem.weight),
-        layout_(weight_),
+        layout_(weight_, !problem.transposed && problem.out.pixels() * product(problem.pool) <= kFewPixels),
         threads_(threads_for(layout_.operations(problem.out.pixels() * product(problem.pool) + 8), threads)),
         axes_{axis_taps(geometry, 0), axis_taps(geometry, 1), axis_taps(geometry, 2)},
         reach_(geometry, problem.x, problem.transposed),
@@ -116,6 +116,7 @@ class Forward {
   static constexpr int kRunTiles =
       48;  // tiles that pass over a piece together; their inputs stay in the cache
   static constexpr Index kPieceSteps = 2048, kMostDepth = 256, kL1Floats = 4096;
+  static constexpr Index kFewPixels = 1024;  // up to here, packing the weights is much of the work
   static constexpr Index kSlabPixels = 4096, kSlabFloats = 1 << 17, kTaskChannels = 128;
 
   struct Worker {
@@ -297,8 +298,8 @@ class Forward {
     Piece piece;
     piece.shifts = shifts_.data();
     piece.step = layout.step;
-    piece.width = layout.width;
-    piece.tap_size = layout.depth * layout.width;
+    piece.step_stride = layout.step_stride;
+    piece.tap_stride = layout.tap_stride;
     for (Index o = task.outers.begin; o < task.outers.end; ++o)
       for (Index index = 0; index < pieces; ++index) {
         const Range steps = share(layout.depth, depth_parts, index / tap_parts);
@@ -308,7 +309,7 @@ class Forward {
         for (Index block = task.blocks.begin; block < task.blocks.end; ++block) {
           const float* weights = panel(o * layout.blocks + block);
           piece.x = task.x.floats() + layout.x_offset(o, block) + steps.begin * layout.step;
-          piece.weights = weights + steps.begin * layout.width;
+          piece.weights = weights + steps.begin * layout.step_stride;
           piece.bias = index ? nullptr : weights + layout.panel_size();
           piece.out = task.out.floats() + (o - task.outers.begin) * task.out.stride[kGroup] +
                       (block - task.blocks.begin) * layout.span * task.out.stride[kChannel];

@@ -19,9 +19,11 @@ struct Layout {
   Index taps, outer, inner, blocks;
   int vectors;
   Index width, span, depth, step;
+  Index tap_stride, step_stride;  // within a panel
   Pitch x;
 
-  explicit Layout(const View& weight) : taps(weight.size[kTap]) {
+  // With `as_stored`, a panel is [step][tap][width]: quicker to pack, and slower to read many times.
+  explicit Layout(const View& weight, bool as_stored = false) : taps(weight.size[kTap]) {
     const Index groups = weight.size[kGroup], out = weight.size[kChannel], in = weight.size[kIn];
     // Vector operations per pixel and tap. The last two kinds load a vector for each. Channels that have to
     // be moved one by one, or summed across lanes, add a cost that the taps share.
@@ -47,6 +49,9 @@ struct Layout {
     blocks = ceil_div(inner, span);
     depth = lanes == Lanes::inputs ? ceil_div(in, kLanes) : in;
     step = lanes == Lanes::outputs ? 1 : lanes == Lanes::inputs ? kLanes : round_up(groups, kLanes);
+    as_stored &= lanes != Lanes::inputs;
+    tap_stride = as_stored ? width : depth * width;
+    step_stride = as_stored ? taps * width : width;
     x = lanes == Lanes::groups ? Pitch{1, step, depth * step} : Pitch{depth * step, 1, groups * depth * step};
   }
 
@@ -71,7 +76,7 @@ struct Layout {
 
   // A panel at `data`, with the sizes of its `part` of the weights.
   View packed(float* data, const View& like) const {
-    return {data, Dtype::f32, like.size, {0, 0, 1, lanes == Lanes::inputs ? 1 : width, 0, depth * width}};
+    return {data, Dtype::f32, like.size, {0, 0, 1, lanes == Lanes::inputs ? 1 : step_stride, 0, tap_stride}};
   }
 };
 

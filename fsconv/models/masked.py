@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsconv.functional import STOCK_CONV
+from fsconv.models.dense import LargeLinear
 from fsconv.modules import ShapedLayer
 from fsconv.shape import Shape
 from fsconv.window import window
@@ -56,4 +57,7 @@ def masked_twin(net: nn.Module) -> nn.Module:
                 pooling = [_MAX_POOL[layer.rank](pool)] if max(pool) > 1 else []
                 twin = nn.Sequential(twin, nn.ReLU(inplace=True), *pooling)
             twins[id(layer)] = twin
+        elif isinstance(layer, LargeLinear):
+            stock = twins[id(layer)] = nn.Linear(layer.in_features, layer.out_features, device="meta")
+            stock.weight, stock.bias = copy.deepcopy((layer.weight, layer.bias))
     return copy.deepcopy(net, twins)

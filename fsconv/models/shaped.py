@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fsconv import modules
+from fsconv.models.dense import LargeLinear
 from fsconv.shape import Ints, Shape, per_axis
 from fsconv.window import IntOrInts
 
@@ -132,7 +133,7 @@ def _build(
     units = channels * cells
     head: list[nn.Module] = []
     for wide in hidden:
-        dense = nn.Linear(units, units := max(1, round(wide * width)))
+        dense = (LargeLinear if fused else nn.Linear)(units, units := max(1, round(wide * width)))
         head += [nn.Dropout(dropout), _before_relu(dense), nn.ReLU()]
     head += [nn.Dropout(dropout), nn.Linear(units, outputs)]
     return ShapedNet(nn.Sequential(features), nn.Sequential(*head), input_size)
