@@ -1,5 +1,7 @@
 """Single layers on the CPU, against the masked layer and the best stock way to run it."""
 
+from timeit import timeit
+
 import pytest
 import torch
 from random_layers import draw
@@ -30,6 +32,13 @@ def one_pass(module, x, step, bfloat16=False):
 def race_layer(race, table, workload, batch, layout, step="all", bfloat16=False):
     layer, peers = contenders(workload, layout)
     x = laid_out(torch.randn(batch, workload.in_channels, *workload.size), layout)
+    if "dilated" in peers:  # oneDNN can fall back to code that takes minutes on a whole batch
+        masked, dilated = (
+            timeit(one_pass(peers[name], x[:1], step, bfloat16)[0], number=1)
+            for name in ("masked", "dilated")
+        )
+        if dilated > max(1, 2 * masked):
+            del peers["dilated"]
     ours, out = one_pass(layer, x, step, bfloat16)
     for name, peer in peers.items():
         peers[name], expected = one_pass(peer, x, step, bfloat16)
