@@ -38,7 +38,7 @@ class Cut:
 
 def loudness(window: np.ndarray) -> int:
     """Pixels 9 dB over the threshold, which noise all but never reaches."""
-    return np.count_nonzero(window > 9 * STEPS_PER_DB)
+    return int(np.count_nonzero(window > 9 * STEPS_PER_DB))
 
 
 def pick_loud(windows: Sequence[np.ndarray]) -> np.ndarray:

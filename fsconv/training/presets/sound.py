@@ -268,7 +268,9 @@ def _add_background(data: Dataset, recordings: Sequence[Recording], cutters: Ite
     """Sample the unmarked time of fully marked recordings, each in proportion to its length."""
     wanted = max(BACKGROUND_WINDOWS, sum(len(segment.info.starts) for segment in data.segments))
     total = sum(recording.sound.seconds for recording in recordings)
-    taken, marked, quiet = 0, {}, {}
+    taken = 0
+    marked: dict[Path, bool] = {}  # as ordered sets
+    quiet: dict[Path, bool] = {}
     for recording, cutter in zip(progress(recordings, "background", unit="file"), cutters, strict=True):
         share = recording.sound.seconds / total
         for array, cut in cutter.background(math.ceil(share * BACKGROUND_BLOCKS), math.ceil(share * wanted)):

@@ -37,7 +37,7 @@ def file_row(path: Path, scored: Scored, classes: Sequence[str], threshold: floa
         return [str(path), None, None, "silent", *[None] * len(classes)]
     if threshold is None:
         pooled /= count
-    heard = [pooled.argmax()] if threshold is None else np.flatnonzero(pooled >= threshold)
+    heard = [int(pooled.argmax())] if threshold is None else np.flatnonzero(pooled >= threshold).tolist()
     return [str(path), ";".join(classes[at] for at in heard), pooled.max(), "ok", *pooled]
 
 

@@ -31,7 +31,7 @@ def test_any_stretch_equals_that_of_the_whole_file_resampled(sounds, which, star
     np.testing.assert_allclose(Decoder(sound).read(start, start + length, 22050), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("ending", ["wav", "flac", "ogg", "mp3"])
+@pytest.mark.parametrize("ending", ["wav", "flac", "ogg", "mp3", "aiff"])
 def test_seeking_gives_the_samples_that_decoding_from_the_start_gives(tmp_path, ending):
     path = tmp_path / f"a.{ending}"
     soundfile.write(path, noise(4, 32000), 32000)
