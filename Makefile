@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/fsconv demo
 
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -p no:benchmark $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,11 +1,15 @@
 """Torch's own convolution samples, through our kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
 from layers import with_gradients
-from torch.testing._internal.common_methods_invocations import op_db
 
 import fsconv
+
+with mock.patch("torch.backends.disable_global_flags"):  # or the import would freeze them for other tests
+    from torch.testing._internal.common_methods_invocations import op_db
 
 NAMES = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 

@@ -188,7 +188,8 @@ def test_two_forwards_before_one_backward_under_ddp():
     model, stock = twins(Multiplying)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        for m in (nn.parallel.DistributedDataParallel(model), stock):
+        # Torch 2.11 would overwrite the mask buffer between the passes, which fails for stock layers too.
+        for m in (nn.parallel.DistributedDataParallel(model, broadcast_buffers=False), stock):
             (m(X).sum() + m(2 * X).sum()).backward()
     finally:
         torch.distributed.destroy_process_group()
