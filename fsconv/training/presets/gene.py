@@ -101,7 +101,8 @@ class Gene(Preset):
             )
 
     def correlation(self, segments: Sequence[Segment]) -> Any:
-        return fsconv.categorical_correlation((s.data for s in segments), min(RADIUS, self.bases - 1))
+        # Lags near the sequences' length rest on few pairs, whose noise would draw taps to the window's edge.
+        return fsconv.categorical_correlation((s.data for s in segments), min(RADIUS, self.bases // 4))
 
     def design(self, correlation: Any, dfmax: tuple[int, ...]) -> Any:
         return fsconv.design_shapes(correlation, (1,) * self.layers, POOL, dfmax, self.bases)
