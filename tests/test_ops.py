@@ -117,9 +117,9 @@ def test_opcheck(channels_last):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiles_once_for_all_sizes(backend):
     torch.compiler.reset()
-    net = (
-        network() if backend == "aot_eager" else network()[::2].insert(1, fsconv.ConvReluPool2d(8, 8, SHAPE))
-    )
+    net = network()
+    if backend == "inductor":
+        net[1].padding_mode = "zeros"  # torch's own reflection takes long to compile
     compiled = torch.compile(net, fullgraph=True, dynamic=True, backend=backend)
     for turn, size in enumerate([(2, 3, 12, 14), (4, 3, 17, 10), (5, 3, 9, 30)]):
         x = torch.randn(size, requires_grad=True)

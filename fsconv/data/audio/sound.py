@@ -19,6 +19,7 @@ SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", "
 # frames that an MP3 decoder needs after a seek to refill its bit reservoir.
 MARGIN_SECONDS = 0.25
 MARGIN_SAMPLES = 256
+MP3_TRAILER_BYTES = 8192  # room for the encoder's padding and for tags
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,13 @@ class Sound:
             raise InputError("the file is empty", path)
         try:
             with soundfile.SoundFile(path) as file:
-                sound = cls(path, file.samplerate, file.frames)
+                sound, mp3 = cls(path, file.samplerate, file.frames), file.format == "MP3"
+            if mp3 and sound.length and _bytes_past_the_end(path) > MP3_TRAILER_BYTES:
+                raise InputError(
+                    f"this MP3 goes on past the {sound.seconds:.1f} s that can be read, as when a variable "
+                    "bitrate comes with no length header; convert it to FLAC",
+                    path,
+                )
         except soundfile.LibsndfileError as error:
             raise InputError(f"not readable as sound: {error.error_string}", path) from error
         if sound.length == 0:
@@ -49,6 +56,14 @@ class Sound:
     @property
     def seconds(self) -> float:
         return self.length / self.rate
+
+
+def _bytes_past_the_end(path: Path) -> int:
+    """Without a length header libsndfile guesses from the first frame, and silently stops at its guess."""
+    with open(path, "rb", buffering=0) as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
+        file.seek(file.frames - 1)
+        file.read()
+        return path.stat().st_size - raw.tell()
 
 
 class Decoder:

@@ -58,3 +58,17 @@ def test_unusable_files_are_named_with_the_cause(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(InputError, match=f"{name}: .*{cause}"):
             Decoder(Sound.open(tmp_path / name)).read(0, 32000, 8000)
+
+
+@pytest.mark.parametrize("mode", ["VARIABLE", "CONSTANT"])
+def test_an_mp3_without_a_length_header_is_read_whole_or_refused(tmp_path, mode):
+    path, samples = tmp_path / "a.mp3", noise(30, 32000)
+    samples[32000:] = 0
+    soundfile.write(path, samples, 32000, bitrate_mode=mode, compression_level=0.5)
+    assert Sound.open(path).seconds == 30
+    path.write_bytes(path.read_bytes().replace(b"Xing", bytes(4), 1).replace(b"Info", bytes(4), 1))
+    if mode == "CONSTANT":
+        assert 30 <= Sound.open(path).seconds < 30.2
+    else:
+        with pytest.raises(InputError, match="goes on past"):
+            Sound.open(path)
