@@ -31,7 +31,7 @@ def input_grad(grad: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, g
 
 
 def weight_grad(x: Tensor, grad: Tensor, weight_out: Tensor, bias_out: Tensor, geometry: Geometry) -> None:
-    bias_out.copy_(grad.sum((0, *range(2, grad.ndim))))
+    bias_out.copy_(sum_per_channel(grad))
     x, grad = _split(x, 1, geometry), _split(grad, 1, geometry)
     weight_out.zero_()
     for tap, inputs, outputs in _overlaps(geometry, x.shape[3:], grad.shape[3:]):
@@ -71,6 +71,11 @@ def unpool(grad: Tensor, out: Tensor, positions: Tensor, full: Tensor, pool: Int
     full.zero_()
     for position, cell in enumerate(_window_cells(out.shape[2:], pool)):
         full[cell] = passed.masked_fill(positions != position, 0) if positions.numel() else passed
+
+
+def sum_per_channel(maps: Tensor) -> Tensor:
+    """(N, C, *spatial) -> (C,): the gradient of a bias."""
+    return maps.sum((0, *range(2, maps.ndim)))
 
 
 def _window_cells(pooled: Ints, pool: Ints) -> Iterator[Index]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fsconv import backends
 from fsconv.backends.geometry import Geometry, unflatten
+from fsconv.backends.reference import sum_per_channel
 from fsconv.ops.registry import Op
 
 Ints = Sequence[int]
@@ -131,7 +132,7 @@ def _weight_grad(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         backends.select(x).weight_grad(x, grad, weight_out, bias_out, geometry(*args))
     else:
         weight_out.zero_()
-        bias_out.copy_(grad.sum((0, *range(2, grad.ndim))))
+        bias_out.copy_(sum_per_channel(grad))
     return weight_out, bias_out
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fsconv.backends.reference import sum_per_channel
 from fsconv.ops.batching import map_rule, weight_rule
 from fsconv.ops.bilinear import CONV, INPUT_GRAD, WEIGHT_GRAD
 from fsconv.ops.registry import forward_mode_active, primal
@@ -33,14 +34,10 @@ def conv_backward(
     if needs[1]:  # first, so that its workspace is gone before dx is allocated
         dw, db = conv_weight_grad(x.conj(), grad, *geometry)
     elif needs[2]:
-        db = _sum_per_channel(grad)
+        db = sum_per_channel(grad)
     if needs[0]:
         dx = conv_input_grad(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last)
     return dx, dw, db if needs[2] else None
-
-
-def _sum_per_channel(maps: Tensor) -> Tensor:
-    return maps.sum((0, *range(2, maps.ndim)))
 
 
 class ShapedConv:
@@ -68,7 +65,7 @@ class ShapedConvInputGrad:
         needs = ctx.needs_input_grad
         dx = conv(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last) if needs[0] else None
         dw = conv_weight_grad(grad, x.conj(), *geometry)[0] if needs[1] else None
-        return dx, dw, _sum_per_channel(grad) if needs[2] else None, None
+        return dx, dw, sum_per_channel(grad) if needs[2] else None, None
 
     @staticmethod
     def jvp(ctx: Any, dx: Tensor, dw: Tensor, db: Tensor | None, _: None) -> Tensor:
