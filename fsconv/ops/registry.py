@@ -1,4 +1,4 @@
-"""Registration with torch's dispatcher. All use of torch's private names is in this file.
+"""Registration with torch's dispatcher. The ops use torch's private names only here.
 
 `torch.library.custom_op` with `register_autograd` would be shorter, but it gives wrong forward-mode
 derivatives without a word and fails under `torch.func.grad`.
