@@ -17,6 +17,10 @@ import numpy as np
 Output = Literal["softmax", "logit", "multilabel"]
 
 
+def digest_of(array: np.ndarray) -> bytes:
+    return hashlib.sha256(array.tobytes()).digest()[:12]
+
+
 class ArrayCache:
     """Arrays in one nameless file, mapped back on demand: the system keeps in memory what fits."""
 
@@ -54,6 +58,7 @@ class Segment:
     columns: Mapping[str, str]  # the other cells of its table row, for --group
     info: Any  # whatever else the preset needs
     digest: bytes  # of the array
+    identity: bytes  # shared by copies, which stay in one fold; the digest, unless the preset knows better
     _cache: ArrayCache = field(repr=False)
     _index: int
 
@@ -85,6 +90,7 @@ class Dataset:
         info: Any = None,
     ) -> Segment:
         """Cache `data`, which must not depend on other segments. With no group, it is a group of its own."""
+        digest = digest_of(data)
         segment = Segment(
             name,
             (labels,) if isinstance(labels, str) else tuple(labels),
@@ -92,7 +98,8 @@ class Dataset:
             path,
             columns or {},
             info,
-            hashlib.sha256(data.tobytes()).digest()[:12],
+            digest,
+            digest,
             self._cache,
             self._cache.add(data),
         )

@@ -20,10 +20,14 @@ def suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".bgz")).suffix
 
 
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() in (".gz", ".bgz")
+
+
 def find_files(inputs: Iterable[str | Path], suffixes: Collection[str]) -> list[Path]:
     """The named files, and the files under the named folders that have one of `suffixes`, sorted.
 
-    Hidden entries are passed over. Linked folders are followed, each once.
+    Hidden entries are passed over. Linked folders are followed, but never in a circle.
     """
     found: list[Path] = []
     for path in map(Path, inputs):
@@ -47,11 +51,11 @@ def _walk(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> It
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
     """Open UTF-8 text, gzipped if its name says so. A failure to read it becomes an `InputError`."""
-    opener = gzip.open if path.suffix.lower() in (".gz", ".bgz") else open
+    opener = gzip.open if is_gzipped(path) else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
             yield file
     except UnicodeDecodeError:
         raise InputError("this is not UTF-8 text; save it as UTF-8", path) from None

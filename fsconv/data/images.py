@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from fsconv.data.classes import LABEL_FILES, refuse_splits
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
-from fsconv.data.table import column_key, read_table
+from fsconv.data.table import Row, read_table
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP")
@@ -21,7 +22,6 @@ _UNREAD = (".tif", ".tiff", ".heic", ".heif", ".avif")  # pictures too, so they 
 _TABLES = (".csv", ".tsv")
 # Of a longer image only the middle is kept: scaling up a thin strip would have no bound.
 MAX_ASPECT = 4
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 _COLUMNS = {
     "path": ["file", "filename", "file name", "filepath", "file path", "image", "image path"],
     "label": ["class", "category", "species"],
@@ -100,10 +100,14 @@ def labelled_images(paths: Sequence[Path]) -> Iterator[Labelled]:
             yield from _from_table(path)
 
 
+def _image_path(row: Row) -> Path:
+    return row.path.parent / row["path"].replace("\\", "/")
+
+
 def _from_table(table: Path) -> Iterator[Labelled]:
     spellings: dict[str, str] = {}
     for row in read_table(table, _COLUMNS):
-        path = table.parent / row["path"].replace("\\", "/")
+        path = _image_path(row)
         if not path.is_file():
             raise row.error(f"there is no file {path}; paths count from the table's folder")
         yield Labelled(path, spellings.setdefault(row["label"].casefold(), row["label"]), row.cells)
@@ -117,15 +121,22 @@ def _from_folder(folder: Path, is_class: bool) -> Iterator[Labelled]:
     labels = {file: file.relative_to(folder).parts[0] for file in files if file.parent != folder}
     classes = set(labels.values())
     tables = [path for path in find_files([folder], _TABLES) if path.parent == folder]
-    is_split = sum(column_key(name).removesuffix(" set") in _SPLITS for name in classes) > 1
-    if loose and is_class:
+    if own := [table for table in tables if table.name.lower() in LABEL_FILES and _lists_images(table)]:
+        yield from _from_table(own[0])
+    elif loose and is_class:
         yield from (Labelled(file, folder.resolve().name, {}) for file in files)
     elif len(tables) == 1 and len(classes) < 2:
         yield from _from_table(tables[0])
     elif loose:
         raise InputError("this image is in no class folder; move it into one, or give a table", loose[0])
-    elif is_split:
-        names = ", ".join(sorted(classes))
-        raise InputError(f"{names} are splits, not classes; name the folders that hold class folders", folder)
     else:
+        refuse_splits(classes, folder)
         yield from (Labelled(file, label, {}) for file, label in labels.items())
+
+
+def _lists_images(table: Path) -> bool:
+    """Beside class folders, a labels.csv may be only a key to their names."""
+    try:
+        return any(_image_path(row).is_file() for row in read_table(table, _COLUMNS))
+    except InputError:
+        return False

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from fsconv import __version__
+from fsconv.data.classes import refuse_lookalikes
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.progress import counted, say
@@ -81,6 +82,8 @@ class Corpus:
             raise InputError(
                 f"{len(data.classes)} classes are over the limit of {MAX_CLASSES}: are these labels?"
             )
+        if labelled:
+            refuse_lookalikes(data.classes)
         if labelled and len(counts) < (1 if data.output == "multilabel" else 2):
             raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
         if joined := regroup(data.segments, run.group):

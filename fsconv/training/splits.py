@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -21,7 +22,7 @@ def regroup(segments: Sequence[Segment], by: str | None) -> int:
     count as a right answer. Returns the number of groups that this removed.
     """
     names = [segment.group if by is None else _group(segment, by) for segment in segments]
-    own, copies = _numbered(names), _numbered([segment.digest for segment in segments])
+    own, copies = _numbered(names), _numbered([segment.identity for segment in segments])
     groups = own.max() + 1
     links = coo_array((np.ones(len(own)), (own, groups + copies)), shape=(groups + len(own),) * 2)
     first: dict[int, str] = {}
@@ -98,6 +99,4 @@ def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list
 
 def divide(segments: Sequence[Segment], parts: np.ndarray, part: int) -> tuple[list[Segment], list[Segment]]:
     """(the segments outside `part`, those in it)."""
-    return [segments[i] for i in np.flatnonzero(parts != part).tolist()], [
-        segments[i] for i in np.flatnonzero(parts == part).tolist()
-    ]
+    return list(compress(segments, parts != part)), list(compress(segments, parts == part))

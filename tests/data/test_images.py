@@ -130,6 +130,20 @@ def test_a_table(tmp_path):
         labels(table)
 
 
+def test_a_folders_own_table_comes_before_its_subfolders_unless_it_lists_no_images(tmp_path):
+    touch(tmp_path, "north/a.jpg", "south/b.jpg")
+    (tmp_path / "labels.csv").write_text("label,meaning\nnorth,cold\n")
+    assert labels(tmp_path) == [("a.jpg", "north"), ("b.jpg", "south")]
+    (tmp_path / "labels.csv").write_text("path,label\nnorth/a.jpg,cat\nsouth/b.jpg,dog\n")
+    (tmp_path / "north/labels.csv").write_text("path,label\na.jpg,cat\n")
+    (tmp_path / "south/labels.csv").write_text("path,label\nb.jpg,dog\n")
+    expected = [("a.jpg", "cat"), ("b.jpg", "dog")]
+    assert labels(tmp_path) == labels(tmp_path / "north", tmp_path / "south") == expected
+    (tmp_path / "north/a.jpg").unlink()
+    with pytest.raises(InputError, match="line 2: there is no file"):
+        labels(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from toy_preset import Toy, after, labels, shown, write_labels  # noqa: F401
+from toy_preset import PERIODS, Toy, after, labels, shown, write_labels  # noqa: F401
 
 from fsconv.data.errors import InputError
 from fsconv.training import design, load_model, loop, train
@@ -180,6 +180,17 @@ def test_one_class_is_refused(fit, tmp_path):
     write_labels(tmp_path / "labels.csv", ["slow"])
     with pytest.raises(InputError, match=r"more classes.*slow"):
         fit()
+
+
+@pytest.mark.parametrize("twin", ["Slow", "slow\u200b"])
+def test_labels_that_only_look_alike_are_refused(fit, tmp_path, monkeypatch, twin):
+    for name in (twin, "a", "A"):
+        monkeypatch.setitem(PERIODS, name, 4)
+    write_labels(tmp_path / "labels.csv", ["slow", "fast", twin])
+    with pytest.raises(InputError, match="differ only in case or in hidden characters"):
+        fit()
+    write_labels(tmp_path / "labels.csv", ["a", "A"])
+    assert fit(epochs=1).classes == ["A", "a"]
 
 
 def test_foreign_damaged_and_later_model_files_are_named(fit, tmp_path):

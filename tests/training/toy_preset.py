@@ -108,7 +108,7 @@ class Toy(Preset):
 def write_labels(path, labels=tuple(PERIODS), groups=10):
     rows = [(label, g) for g in range(groups) for label in labels]
     lines = [f"{seed},{label},g{g},site{g % 5}" for seed, (label, g) in enumerate(rows)]
-    path.write_text("\n".join(["seed,label,group,Site", *lines]))
+    path.write_text("\n".join(["seed,label,group,Site", *lines]), encoding="utf-8")
     return path
 
 

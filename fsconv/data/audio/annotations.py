@@ -46,13 +46,22 @@ Reader = Callable[[Path, Survey, str | None], None]
 
 def reader_for(path: Path) -> Reader | None:
     """`read_raven` or `read_audacity` if the file looks like theirs."""
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        head = file.read(8192)
+    head = _head(path)
     if re.search(r"begin\W?time\W+s\b", head.replace("_", " "), re.IGNORECASE) or ".selections." in path.name:
         return read_raven
-    if re.match(r"\s*-?\d[\d.,eE+-]* *\t *-?\d", head.replace('"', "")):
+    if re.match(r"\s*-?\d[\d.,eE+-]* *\t *-?\d", head):
         return read_audacity
     return None
+
+
+def has_times(path: Path) -> bool:
+    """Whether some line starts with two decimals, as in Audacity labels that another program has saved."""
+    return bool(re.search(r"^(\d+[.,]\d+[\t ,;]+){2}", _head(path), re.MULTILINE))
+
+
+def _head(path: Path) -> str:
+    with open_text(path, errors="replace") as file:  # it may be anything, such as a recorder's log
+        return file.read(8192).replace('"', "")
 
 
 def read_labels(path: Path, survey: Survey, label_column: str | None = None) -> None:
@@ -152,7 +161,10 @@ def _bounds(row: Row) -> tuple[float | None, float | None]:
 def _named_after(table: Path, survey: Survey) -> Recording:
     with _blame(table, None):
         if (sound := survey.beside(table)) is None:
-            raise InputError("no sound file among the inputs has the name that this table's name begins with")
+            raise InputError(
+                "no sound file has the name that this table's name begins with, "
+                "under the nearest folder that holds any of the inputs' sound"
+            )
         return survey.recording(sound)
 
 

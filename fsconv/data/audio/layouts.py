@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from fsconv.data.audio.annotations import read_labels, reader_for
+from fsconv.data.audio.annotations import has_times, read_labels, reader_for
 from fsconv.data.audio.sound import SUFFIXES
 from fsconv.data.audio.survey import Call, Survey
+from fsconv.data.classes import LABEL_FILES, refuse_splits
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
 
 TABLES = (".txt", ".tsv", ".csv")
-LABEL_FILES = ("labels.csv", "labels.tsv")
 MAX_ERRORS = 10  # bad files named at once
 
 
@@ -55,10 +55,7 @@ def read_survey(
         except InputError as error:
             errors.append(error)
     if errors:
-        more = [f"and {len(errors) - MAX_ERRORS} more"] if len(errors) > MAX_ERRORS else []
-        raise (
-            errors[0] if len(errors) == 1 else InputError("\n".join([*map(str, errors[:MAX_ERRORS]), *more]))
-        )
+        raise errors[0] if len(errors) == 1 else InputError(listing(errors, MAX_ERRORS, "\n"))
 
     for recording in survey.recordings.values():
         recording.complete = annotated or not recording.calls
@@ -69,9 +66,9 @@ def read_survey(
     return survey
 
 
-def listing(names: Sequence[object], most: int = 3) -> str:
+def listing(names: Sequence[object], most: int = 3, between: str = ", ") -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + more
+    return between.join(map(str, names[:most])) + more
 
 
 def _tables(paths: Sequence[Path], texts: Sequence[Path], survey: Survey) -> list[Path]:
@@ -83,16 +80,21 @@ def _tables(paths: Sequence[Path], texts: Sequence[Path], survey: Survey) -> lis
     found = [table for table in texts if reader_for(table)]
     others = sorted(set(texts) - set(found))
     for path in others:
-        if suffix(path) == ".txt" and path.stat().st_size and found and survey.beside(path):
-            raise InputError("named like a recording, but neither a Raven table nor Audacity labels", path)
+        has_text = suffix(path) == ".txt" and path.stat().st_size
+        if has_text and (found or has_times(path)) and survey.beside(path):
+            raise InputError(
+                "named like a recording, but neither a Raven table nor Audacity labels, "
+                "whose every line has a start, an end and a label between tabs",
+                path,
+            )
     if others:
         survey.notes.append(f"Not read, as neither Raven tables nor Audacity labels: {listing(others)}.")
     return found
 
 
-def _class_folders(paths: Sequence[Path], excluded: set[Path]) -> list[tuple[Path, str | None]]:
+def _class_folders(paths: Sequence[Path], excluded: set[Path]) -> list[tuple[Path, str]]:
     """Each sound file with its label: the first folder below the one given, or that one if it has none."""
-    labelled: list[tuple[Path, str | None]] = []
+    labelled = []
     for root in paths:
         for path in find_files([root], SUFFIXES):
             if path.resolve() in excluded:
@@ -106,4 +108,5 @@ def _class_folders(paths: Sequence[Path], excluded: set[Path]) -> list[tuple[Pat
             labelled.append((path, folders[0] if folders else root.resolve().name))
     if not labelled:
         raise InputError(f"no sound files here ({' '.join(SUFFIXES)})", paths[0])
+    refuse_splits((label for _, label in labelled), paths[0])
     return labelled

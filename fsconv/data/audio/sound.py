@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -37,7 +38,7 @@ class Sound:
         if path.stat().st_size == 0:
             raise InputError("the file is empty", path)
         try:
-            with soundfile.SoundFile(path) as file:
+            with _open(path) as file:
                 sound, mp3 = cls(path, file.samplerate, file.frames), file.format == "MP3"
             if mp3 and sound.length and _bytes_past_the_end(path) > MP3_TRAILER_BYTES:
                 raise InputError(
@@ -58,6 +59,10 @@ class Sound:
         return self.length / self.rate
 
 
+def _open(path: Path) -> soundfile.SoundFile:
+    return soundfile.SoundFile(os.fsencode(path))  # given text, it fails on a name that is not UTF-8
+
+
 def _bytes_past_the_end(path: Path) -> int:
     """Without a length header libsndfile guesses from the first frame, and silently stops at its guess."""
     with open(path, "rb", buffering=0) as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
@@ -74,7 +79,7 @@ class Decoder:
 
     @cached_property
     def _file(self) -> soundfile.SoundFile:
-        return soundfile.SoundFile(self.sound.path)  # closes itself with the decoder
+        return _open(self.sound.path)  # closes itself with the decoder
 
     def read(self, start: int, stop: int, rate: int) -> np.ndarray:
         """Samples start..stop of the recording resampled to `rate`: (channels, stop - start) float32.

@@ -53,13 +53,14 @@ class Survey:
         self._moved: dict[tuple[Path, Path], PureWindowsPath] = {}
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        """The sound files by their names, with and without the ending."""
-        index = defaultdict(list)
-        for path in {path.resolve(): path for path in self._sounds()}.values():
-            index[path.name.casefold()].append(path)
-            index[path.stem.casefold()].append(path)
-        return index
+    def _under(self) -> dict[Path, dict[str, list[Path]]]:
+        """For each folder, the sound files at any depth in it, by their names with and without the ending."""
+        index: dict[Path, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
+        for path in self._sounds():
+            for folder in _folders(path):
+                index[folder][path.name.casefold()].append(path)
+                index[folder][path.stem.casefold()].append(path)
+        return dict(index)
 
     def recording(self, path: Path) -> Recording:
         """The one record of that file, under whichever path it is reached."""
@@ -86,7 +87,8 @@ class Survey:
         for path in (table.parent / text, table.parent / written.as_posix()):
             if os.path.isfile(path):
                 return path
-        candidates = self._by_name.get(written.name.casefold())
+        everywhere = self._under.get(_folders(table)[-1], {})
+        candidates = everywhere.get(written.name.casefold())
         if candidates and not written.root:  # a relative path's folders must be there too
             folders = written.parts[:-1][::-1]
             candidates = [c for c in candidates if _shared(c.parent.parts[::-1], folders) == len(folders)]
@@ -99,11 +101,20 @@ class Survey:
         return path
 
     def beside(self, table: Path) -> Path | None:
-        """The sound file that a table is named after: `dawn.wav` for `dawn.Table.1.selections.txt`."""
+        """The sound file that a table is named after: `dawn.wav` for `dawn.Table.1.selections.txt`.
+
+        Only the nearest folder with sound is searched: another site's recorder writes the same names.
+        """
+        near = next((self._under[folder] for folder in _folders(table) if folder in self._under), {})
         for name in _shorter_names(table.stem.casefold()):
-            if candidates := self._by_name.get(name):
+            if candidates := near.get(name):
                 return _nearest(candidates, (), table)
         return None
+
+
+def _folders(path: Path) -> Sequence[Path]:
+    """Those above `path`, nearest first. Links are not followed: they are how users lay data out."""
+    return Path(os.path.abspath(path)).parents
 
 
 def _shorter_names(name: str) -> Iterator[str]:
@@ -126,8 +137,10 @@ def _nearest(candidates: Sequence[Path], written: Sequence[str], table: Path) ->
             _shared(folders[::-1], home[::-1]),  # tables/site and audio/site
         )
 
-    best = max(map(agreement, candidates))
-    nearest = [path for path in candidates if agreement(path) == best]
+    agreements = {path: agreement(path) for path in candidates}
+    best = max(agreements.values())
+    # Links to one file are one candidate.
+    nearest = list({path.resolve(): path for path in candidates if agreements[path] == best}.values())
     if len(nearest) > 1:
         raise InputError(f"this could mean {nearest[0]} or {nearest[1]}; put the table beside its recording")
     return nearest[0]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fsconv.data.dataset import Dataset, Segment
+from fsconv.data.classes import refuse_splits
+from fsconv.data.dataset import Dataset, Segment, digest_of
 from fsconv.data.dna.bases import reverse_complement
 from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.record import OK, Record, contig_key
@@ -43,6 +43,8 @@ def read_labelled(
         data.notes += check_sites(path, genome)
     for path, file_class in files.items():
         _add_file(path, data, genome, size, label, file_class if len(files) > 1 else None)
+    if {segment.labels[0] for segment in data.segments} & set(files.values()):
+        refuse_splits(files.values(), paths[0])
     _drop_copies(data)
     _group(data)
 
@@ -58,10 +60,6 @@ def order_classes(data: Dataset, positive: str | None) -> None:
     if len(classes) > min(MAX_CLASSES, max(len(data.segments) // 2, 2)):
         cause = f"{len(classes):,} labels ({shown}) among {len(data.segments):,} records are not classes"
         raise InputError(f"{cause}; name the right column or INFO key with --label", path)
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise InputError(f"the labels {other!r} and {name!r} differ only in case; spell them alike", path)
     if positive is not None and (len(classes) > 2 or positive not in classes):
         raise InputError(f"--positive {positive} must be one of two classes, and the classes are {shown}")
     if len(classes) == 2:
@@ -88,7 +86,7 @@ def _choose_files(paths: Sequence[Path], genome: Genome | None, notes: list[str]
         if not found:
             raise InputError(f"no file here ends in {', '.join(SUFFIXES)}", path)
         by_folder = len({file.parent for file in found}) > 1
-        chosen |= {file: file.parent.name if by_folder else _stem(file) for file in found}
+        chosen |= {f: f.parent.name if by_folder and f.parent != path else _stem(f) for f in found}
     if len(set(chosen.values())) == 1:  # such as yes/seqs.fa and no/seqs.fa
         return {file: file.absolute().parent.name for file in chosen}
     return chosen
@@ -144,15 +142,14 @@ def _add_record(record: Record, label: str, path: Path, data: Dataset) -> None:
     stranded = None if record.pos is None else bool(record.strand)
     origin = Origin(contig_key(record.chrom), record.span, stranded)
     segment = data.add(codes, label, name=name, path=path, columns=dict(record.columns), info=origin)
-    # Equal digests stay in one fold, and a sequence is the same DNA as its reverse complement.
-    either = min(codes.tobytes(), reverse_complement(codes).tobytes())
-    segment.digest = hashlib.sha256(either).digest()[:12]
+    # A sequence is the same DNA as its reverse complement.
+    segment.identity = min(segment.digest, digest_of(reverse_complement(codes)))
 
 
 def _drop_copies(data: Dataset) -> None:
     """Keep a sequence on one chromosome only. Copies share a fold, so repeats would tie all together."""
     home: dict[bytes, str] = {}
-    kept = [s for s in data.segments if home.setdefault(s.digest, s.info.chrom) == s.info.chrom]
+    kept = [s for s in data.segments if home.setdefault(s.identity, s.info.chrom) == s.info.chrom]
     if dropped := len(data.segments) - len(kept):
         data.notes.append(f"Left out {dropped:,} sequences that repeat one from another chromosome.")
     data.segments[:] = kept

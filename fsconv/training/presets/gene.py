@@ -117,9 +117,8 @@ class Gene(Preset):
     def logits(self, net: nn.Module, inputs: Tensor) -> Tensor:
         if not self.state["both_strands"]:
             return net(inputs)
-        return (
-            net(inputs) + net(inputs.flip(1, 2))
-        ) / 2  # the channels ACGT, reversed, are their complements
+        mirrored = inputs.flip(1, 2)  # the channels ACGT, reversed, are their complements
+        return (net(inputs) + net(mirrored)) / 2
 
     def windows(self, segment: Segment, training: bool) -> Sequence[int]:
         return window_starts(len(segment.data), self.bases)

@@ -91,8 +91,8 @@ class ImagePreset(Preset):
             else:
                 group = columns.get("group") or None
                 data.add(pixels, label, name=str(path), group=group, path=path, columns=columns)
-        for label in failures.keys() - {segment.labels[0] for segment in data.segments}:
-            raise InputError(f"no image of the class {label!r} can be read: {failures[label]}")
+        if lost := sorted(failures.keys() - {segment.labels[0] for segment in data.segments}):
+            raise InputError(f"no image of the class {lost[0]!r} can be read: {failures[lost[0]]}")
 
     def fit(self, segments: Sequence[Segment], rng: np.random.Generator) -> None:
         arrays = [segment.data for segment in segments]

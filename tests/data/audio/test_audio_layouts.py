@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pytest
 import soundfile
@@ -13,7 +15,7 @@ def folder(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, str):
-            (root / name).write_text(content)
+            (root / name).write_text(content, encoding="utf-8")
         else:
             soundfile.write(root / name, np.zeros(content * 8000), 8000)
     return root
@@ -177,3 +179,77 @@ def test_all_bad_files_are_named_at_once(tmp_path):
     folder(tmp_path, {"owl/a.wav": "", "owl/b.wav": 1, "wren/c.wav": "junk"})
     with pytest.raises(InputError, match=r"a\.wav: the file is empty\n.*c\.wav: not readable"):
         calls(tmp_path)
+
+
+TRACK = "0.5\t1.25\tMésange bleue\n"
+MARKS = {
+    "labels.csv": "path\tstart\tend\tlabel\na.wav\t" + TRACK,
+    "a.raven.txt": "Begin Time (s)\tEnd Time (s)\tSpecies\n" + TRACK,
+    "a.txt": TRACK,
+}
+SAVED = {
+    "byte-order mark and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "empty rows": lambda text: "\n" + text.replace("\n", "\n\t\t\n"),
+    "quoted cells": lambda text: '"' + text.replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
+    "padded cells": lambda text: text.replace("\t", " \t "),
+    "decimal commas": lambda text: text.replace("0.5", "0,5").replace("1.25", "1,25"),
+    "exponents": lambda text: text.replace("0.5", "5E-01"),
+    "underscores": lambda text: text.replace(" Time (s)", "_time_s"),
+    "decomposed accents": lambda text: text.replace("é", "e\u0301"),
+    "odd spaces": lambda text: text.replace(" bleue", "\u00a0 bleue"),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize("name", MARKS)
+def test_marks_as_people_save_them(tmp_path, name, way):
+    folder(tmp_path, {"a.wav": 2, name: SAVED[way](MARKS[name])})
+    assert calls(tmp_path) == {"a.wav": [("Mésange bleue", 0.5, 1.25)]}
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_gzipped_marks_are_not_passed_over(tmp_path, name):
+    folder(tmp_path, {"a.wav": 2})
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(MARKS[name].encode()))
+    assert calls(tmp_path) == {"a.wav": [("Mésange bleue", 0.5, 1.25)]}
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("labels.csv", "path;label;start;end;low;high\na.wav;owl;0,5;1;800;4.000\n"),
+        ("a.txt", raven(["Species"], ("0,5", 1, 800, "4.000", "owl"))),
+    ],
+)
+def test_a_point_beside_decimal_commas_may_mark_thousands(tmp_path, name, text):
+    with pytest.raises(InputError, match=r"line 2: the frequency '4\.000' is ambiguous"):
+        calls(folder(tmp_path, {"a.wav": 2, name: text}))
+
+
+@pytest.mark.parametrize("text", ["My marks\n" + TRACK, TRACK.replace("\t", ";"), TRACK.replace("\t", " ")])
+def test_garbled_audacity_labels_do_not_make_their_folder_a_class(tmp_path, text):
+    folder(tmp_path, {"north/a.wav": 2, "south/b.wav": 2, "north/a.txt": "Recorded in 2020, 5 May"})
+    assert len(calls(tmp_path)) == 2
+    with pytest.raises(InputError, match=r"a\.txt: named like a recording.*between tabs"):
+        calls(folder(tmp_path, {"north/a.txt": text}))
+
+
+@pytest.mark.parametrize("table", ["north/a.txt", "north/tables/a.txt"])
+def test_a_table_whose_recording_is_missing_does_not_mark_another_sites(tmp_path, table):
+    folder(tmp_path, {table: TRACK, "north/b.wav": 2, "south/a.wav": 2})
+    with pytest.raises(InputError, match=r"north.*a\.txt: no sound file"):
+        calls(tmp_path)
+
+
+def test_links_to_one_recording_are_not_ambiguous(tmp_path):
+    folder(tmp_path, {"audio/a.wav": 2, "tables/a.txt": TRACK})
+    (tmp_path / "best").mkdir()
+    (tmp_path / "best/a.wav").symlink_to(tmp_path / "audio/a.wav")
+    assert list(calls(tmp_path).values()) == [[("Mésange bleue", 0.5, 1.25)]]
+
+
+def test_splits_are_not_classes(tmp_path):
+    folder(tmp_path, {"train/owl/a.wav": 1, "test/wren/a.wav": 1})
+    with pytest.raises(InputError, match="test, train are splits"):
+        calls(tmp_path)
+    assert [marks[0][0] for marks in calls(tmp_path, "train", "test").values()] == ["owl", "wren"]

@@ -1,3 +1,6 @@
+import os
+import sys
+
 import numpy as np
 import pytest
 import soundfile
@@ -72,3 +75,10 @@ def test_an_mp3_without_a_length_header_is_read_whole_or_refused(tmp_path, mode)
     else:
         with pytest.raises(InputError, match="goes on past"):
             Sound.open(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_not_utf8(tmp_path):
+    soundfile.write(tmp_path / "a.wav", noise(1, 8000), 8000, subtype="FLOAT")
+    path = (tmp_path / "a.wav").rename(tmp_path / os.fsdecode(b"m\xe9sange.wav"))
+    np.testing.assert_array_equal(Decoder(Sound.open(path)).read(0, 8000, 8000), noise(1, 8000).T)

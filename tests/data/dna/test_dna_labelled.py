@@ -37,6 +37,8 @@ def load(folder, files, label=None, positive=None):
     [
         ({"no.fa": ">a\nAC\n", "yes.fasta": ">b\nGG\n", "derived.csv": "junk"}, None),
         ({"no/x.fa": ">a\nAC\n", "yes/x.fa": ">b\nGG\n"}, None),
+        ({"no.fa": ">a\nAC\n", "yes/x.fa": ">b\nGG\n"}, None),
+        ({"test.csv": "label,sequence\nno,AC\n", "train.csv": "label,sequence\nyes,GG\n"}, None),
         ({"all.csv": "Class,sequence\nno,AC\nyes,GG\n"}, None),
         ({"all.csv": "label,On?,sequence\n1,no,AC\n1,yes,GG\n"}, "On?"),
         ({"no.csv": "sequence\nAC\n", "yes.csv": "sequence\nGG\n"}, None),
@@ -83,7 +85,8 @@ def test_what_is_left_out_is_counted(tmp_path):
         ({"a.csv": "y,sequence\n1,AC\n"}, None, "--label .found: y"),
         ({"a.csv": "label,sequence\n1,AC\n1,GG\n"}, None, "two classes or more"),
         ({"a.csv": "label,sequence\na,AC\nb,GG\nc,TA\n"}, None, "are not classes"),
-        ({"a.csv": "label,sequence\n" + "yes,AC\nYes,GG\nno,TA\n" * 2}, None, "differ only in case"),
+        ({f"{s}/{c}.fa": ">a\nAC\n" for s in ("train", "test") for c in "ab"}, None, "are splits"),
+        ({"train.csv": "label,sequence\n0,AC\n1,GG\n", "test.csv": "sequence\nTA\n"}, None, "are splits"),
         ({"a.vcf": HEADER + variant(5, "CLNSIG=x"), **GENOME}, "SIG", "'SIG'.*found: clnsig"),
         ({"a.vcf": HEADER + variant(5, "LABEL=x")}, None, "--genome"),
     ],

@@ -162,3 +162,11 @@ def test_kmer_regression_finds_the_motif_and_never_reads_test_labels(folder):
 def test_evaluate_compares_the_three_methods(folder, tmp_path):
     evaluate(folder, "gene", tmp_path, "shaped,9,kmer", only_folds=1, **SMALL | {"epochs": 1})
     assert len(list((tmp_path / "folds").glob("*.safetensors"))) == 3
+
+
+def test_stored_folds_are_not_served_for_the_other_strand(tmp_path):
+    options = {"folds": 2, "only_folds": 1, "strand": "given", **SMALL, "epochs": 1}
+    for turn in (str, mirrored):
+        files = [fasta(tmp_path / f"{n}.fa", map(turn, sequences(10, "", n))) for n in range(2)]
+        evaluate(files, "gene", tmp_path / "out", "3", **options)
+    assert len(list((tmp_path / "out/folds").iterdir())) == 2
