@@ -79,9 +79,9 @@ def predict(out: str, **arguments: Any) -> None:
     done = training.predict(out=out, **arguments)
     for path, cause in done.skipped:
         _show(f"skipped {path}: {cause}")
-    files = counted(done.files - len(done.skipped), "file") + f" ({len(done.skipped)} skipped)" * bool(
-        done.skipped
-    )
+    files = counted(done.files - len(done.skipped), "file")
+    if done.skipped:
+        files += f" ({len(done.skipped)} skipped)"
     rate = f"{done.windows / done.seconds:.0f} windows a second"
     _show(f"wrote {counted(done.rows, 'row')} for {files} to {out}; {rate}")
 

@@ -20,7 +20,7 @@ EPOCHS, BATCH = 10, 20
 def run(out: str | None) -> None:
     with nullcontext(out) if out else tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        calls = write_calls(folder / "calls")
+        calls = write_calls(folder / "synthetic-calls")  # not "calls", which may be the user's own
         print("1. Shapes designed from synthetic bird calls\n", flush=True)
         print(training.design(calls, "birdsong", folder / "shapes", quiet=True))
         print(

@@ -18,7 +18,7 @@ from fsconv.training.model import Model
 from fsconv.training.options import Evaluation, take
 from fsconv.training.plan import Grid, Plan, make_arms
 from fsconv.training.processes import choose_device, from_first, join, world
-from fsconv.training.report import FILES, Arm, Outcome, Report
+from fsconv.training.report import Arm, Outcome, Report, foreign_files
 from fsconv.training.splits import assign, divide, hold_out
 
 TUNING_SHARE = 0.2  # of the training folds, on which --tune judges its candidates
@@ -44,10 +44,9 @@ def evaluate(
     if max(run.only_folds, default=1) > run.folds:
         raise InputError(f"--only-folds goes past the {run.folds} folds")
     cache = writable(out, folder=True)
-    if not (out / "folds").exists() and (taken := [path for path in out.glob("*") if path.name in FILES]):
-        raise InputError(
-            "this is no earlier evaluation's file, and would be lost; choose another --out", taken[0]
-        )
+    if taken := foreign_files(out):
+        cause = "this is no earlier evaluation's file, and would be lost; choose another --out"
+        raise InputError(cause, taken[0])
     join(choose_device(run.device))
     with quietly(run.quiet):
         corpora: dict[str, Corpus] = {}

@@ -62,7 +62,8 @@ def draw_confusion(path: Path, matrices: Mapping[str, np.ndarray], classes: Sequ
             ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
             ax.set(title=name, xlabel="called", ylabel="true")
             if named:
-                labels = [label[:30] for label in classes]
+                # A class may be a folder whose name is not UTF-8.
+                labels = [label[:30].encode(errors="replace").decode() for label in classes]
                 ax.set_xticks(range(len(classes)), labels, rotation=90, fontsize="small")
                 ax.set_yticks(range(len(classes)), labels, fontsize="small")
                 for i, j in np.argwhere(counts):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fsconv.data.errors import InputError
-from fsconv.data.files import find_files
+from fsconv.data.files import find_files, is_gzipped
 from fsconv.data.progress import counted, progress, quietly, say
 from fsconv.data.table import TableWriter, write_table
 from fsconv.training.corpus import Paths, as_paths, writable
@@ -49,6 +49,8 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     """
     run, out, given = take(Prediction, options), Path(out), as_paths(inputs)
     writable(out, folder=False)
+    if is_gzipped(out):
+        raise InputError(f"the table is written as plain text; leave out the {out.suffix}", out)
     loaded = load_model(model, run.device, **options)
     loaded.combine = run.combine
     loaded.preset.check_output(out)
@@ -95,8 +97,9 @@ def _inputs(
     ours = {out.resolve(), _skipped_list(out).resolve()}
     files = [path for path in found if path.resolve() not in ours]
     if out.exists():
+        written = header.encode(errors="backslashreplace")
         with open(out, "rb") as file:
-            earlier = file.read(len(header.encode())) == header.encode()
+            earlier = file.read(len(written)) == written
         if any(p.is_file() and out.samefile(p) for p in [*named, *(given if earlier else found)]):
             raise InputError("--out is also an input, and would be lost", out)
     if not files:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fsconv.data.dataset import Dataset, Output
-from fsconv.data.files import write_json
+from fsconv.data.files import open_text, write_json
 from fsconv.data.table import write_table
 from fsconv.training.metrics import Scored, accuracy_interval, jackknife
 from fsconv.training.model import combine
@@ -32,8 +33,21 @@ _TABLES = (
     "extra",
     "detections",
 )
-FILES = {*(f"{name}.csv" for name in _TABLES), "report.json", "epochs.png", "confusion.png"}
 Table = list[dict[str, Any]]
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """The files that a report would replace or remove, and that no report wrote."""
+    tables = [folder / f"{name}.csv" for name in _TABLES]
+    ours = [path for path in tables if path.is_file() and _is_ours(path)]
+    others = [] if ours else [folder / name for name in ("report.json", "epochs.png", "confusion.png")]
+    return [path for path in tables + others if path.exists() and path not in ours]
+
+
+def _is_ours(table: Path) -> bool:
+    """Every table's first column is `filter`; a spreadsheet may have saved it again."""
+    with open_text(table, errors="replace") as file:
+        return bool(re.match(r'"?filter\b', file.read(8)))
 
 
 @dataclass

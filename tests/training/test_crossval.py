@@ -165,8 +165,21 @@ def test_impossible_runs_are_refused_at_once(run, tmp_path, options, message):
     assert not shown("trained") and not (tmp_path / "out").exists()
 
 
-def test_a_users_file_in_the_output_folder_is_not_replaced(run, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/scores.csv").write_text("mine")
-    with pytest.raises(InputError, match="would be lost"):
+@pytest.mark.parametrize("name", ["scores.csv", "detections.csv", "report.json"])
+def test_a_users_file_in_the_output_folder_is_not_replaced(run, tmp_path, name):
+    (tmp_path / "out/folds").mkdir(parents=True)
+    (tmp_path / "out" / name).write_text("mine")
+    with pytest.raises(InputError, match=f"{name}: .*would be lost"):
         run()
+
+
+def test_nor_is_one_that_was_put_beside_an_earlier_report(run, tmp_path):
+    run(filters="5", only_folds=1, epochs=1)
+    (tmp_path / "out/detections.csv").write_text("path,start,end,label,score\n")
+    with pytest.raises(InputError, match=r"detections\.csv: .*would be lost"):
+        run(filters="5", only_folds=1, epochs=1)
+
+
+def test_any_class_name_can_be_drawn(tmp_path):
+    plots.draw_confusion(tmp_path / "a.png", {"5": np.eye(2)}, ["m\udce9sange", r"$\nosuch$"])
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

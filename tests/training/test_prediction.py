@@ -126,6 +126,7 @@ def test_bad_jobs_lose_nothing(score, tmp_path, monkeypatch):
         ({"inputs": tmp_path / "missing"}, "no such file"),
         ({"inputs": tmp_path / "empty"}, "no files ending in .txt"),
         ({"inputs": tmp_path / "bad.txt", "out": "bad.txt"}, "also an input"),
+        ({"out": "out.csv.gz"}, "plain text"),
         ({"out": "model"}, "also an input"),
         ({"noise": 1}, "--noise is no option for predicting"),
     ]:
