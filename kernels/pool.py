@@ -68,6 +68,7 @@ class Unpool(NamedTuple):
     grad: Access
     out: Access
     full: Access
+    positions: Access
     tile: tiles.Tile
 
 
@@ -102,7 +103,7 @@ def unpool_kernel(
         pooled = tl.where(covered, pooled, reveal(layouts[1].rows, WIDE))
     blocked = widen(load_tile(out, pooled, columns, live, layouts[1], C.out)) <= 0
     if positions is not None:
-        blocked |= load_tile(positions, pooled, columns, live, layouts[1], C.out) != cell[:, None]
+        blocked |= load_tile(positions, pooled, columns, live, layouts[3], C.positions) != cell[:, None]
     passed = tl.where(blocked, 0.0, widen(load_tile(grad, pooled, columns, live, layouts[0], C.grad)))
     store_tile(full, narrow(passed, full.dtype.element_ty), rows, columns, live, layouts[2], C.full)
 
@@ -110,11 +111,13 @@ def unpool_kernel(
 def plan_unpool(plan: Plan, grad: View, out: View, positions: View | None, full: View, pool: Ints) -> None:
     """`full` (N, C, *spatial) gets `grad` at each window's chosen cell, unless `out <= 0`."""
     batch, channels, *sizes = full.sizes
-    wide = needs_wide(grad, out, full)
+    wide = needs_wide(grad, out, positions, full)
     by_rows = positions is None
-    layouts, accesses = zip(*(as_matrix(v, channels, wide, by_rows) for v in (grad, out, full)), strict=True)
+    # Saved-tensor hooks may hand `out` back in another layout than its positions.
+    views = grad, out, full, positions or out
+    layouts, accesses = zip(*(as_matrix(view, channels, wide, by_rows) for view in views), strict=True)
     tile = tiles.unpool_tile(channels, full.planar)
     programs = triton.cdiv(batch * prod(sizes), tile.rows) * triton.cdiv(channels, tile.columns)
     arguments = layouts, divisors((batch, *sizes)), tuple(map(hide, out.sizes[2:]))
-    config = Unpool(pool, channels, accesses[0], accesses[1], accesses[2], tile)
+    config = Unpool(pool, channels, accesses[0], accesses[1], accesses[2], accesses[3], tile)
     plan.add(unpool_kernel, programs, (grad, out, positions, full), arguments, config)

@@ -180,3 +180,12 @@ def test_magic_numbers_divide_exactly():
         top = (2**31 - 1) // size * size
         assert magic < 2**32
         assert all(n * magic >> shift == n // size for n in (0, size - 1, size, top - 1, top, 2**31 - 1))
+
+
+def test_unpool_reads_positions_in_their_own_layout():
+    case = Case(8, 16, (6, 4))
+    grad, out, positions, full, pool = case.arguments("unpool", maker("contiguous", torch.float32, DEVICE))
+    expected = torch.empty_like(full)
+    reference.unpool(grad, out, positions, expected, pool)
+    gpu.unpool(grad, out, laid_out(positions, "channels_last"), full, pool)
+    assert torch.equal(full, expected)
