@@ -101,3 +101,13 @@ def test_kernels_for_standardized_pixels_respond_alike():
         moved.weight[..., 0].numpy() @ ((pixels - mean) / std) + moved.bias.numpy(),
         kernels.weight[..., 0].numpy() @ pixels + kernels.bias.numpy(),
     )
+
+
+def test_a_patch_too_large_to_whiten_is_refused():
+    with pytest.raises(ValueError, match="49,152 values"):
+        pretrain([np.zeros((3, 128, 128))], 128, 4, patches=50)
+
+
+def test_a_picture_needs_grey_or_rgb():
+    with pytest.raises(ValueError, match="1 or 3 channels, not 4"):
+        Kernels(torch.randn(2, 4, 1), torch.zeros(2), Shape([(0, 0)])).picture()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 THRESHOLD = 1.0
+MAX_PATCH = 30_000  # channels x taps; whitening holds several matrices of this side
 # The share of a patch's dimensions that whitening keeps. The paper keeps 65% to 72%.
 KEPT_SHARE = 0.65
 # Components this far below the first are rounding noise, such as the colours of grey photographs.
@@ -56,6 +57,8 @@ class Kernels:
         """A grid of grey or RGB kernels, each at full contrast, with zero as mid-grey."""
         from PIL.Image import Resampling, fromarray
 
+        if (channels := self.weight.shape[1]) not in (1, 3):
+            raise ValueError(f"a picture needs kernels of 1 or 3 channels, not {channels}")
         dense = self.shape.to_dense(self.weight.detach().cpu().float())
         dense = 0.5 + 0.5 * dense / dense.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-30)
         columns = math.ceil(math.sqrt(len(self)))
@@ -154,7 +157,9 @@ def pretrain(
     if shape.ndim != 2:
         raise ValueError(f"images need a 2D kernel, not a {shape.ndim}D one")
     sample = Patches(images, shape, patches, seed)
-    dimensions = dimensions or math.ceil(KEPT_SHARE * sample.channels * len(shape))
+    if (values := sample.channels * len(shape)) > MAX_PATCH:
+        raise ValueError(f"a patch has {values:,} values, channels x taps; the limit is {MAX_PATCH:,}")
+    dimensions = dimensions or math.ceil(KEPT_SHARE * values)
     mean, whiten = whitening(sample.batches(4096, device), dimensions)
 
     weight = torch.randn(units, len(whiten), generator=torch.Generator().manual_seed(seed))
