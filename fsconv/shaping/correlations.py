@@ -166,7 +166,8 @@ def _read(
         size = sample.shape[channel_axes:]
         if mask is not None and mask.shape != size:
             raise ValueError(f"{name} has size {size}, and its mask {mask.shape}")
-        for sign, where in tiles(size, reach) if sample.size else ():
+        sums = values_per_lag * math.prod(sample.shape[:channel_axes])
+        for sign, where in tiles(size, reach, sums) if sample.size else ():
             use = None if mask is None else mask[where]
             if use is None or use.any():
                 found = True

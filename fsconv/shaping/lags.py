@@ -12,16 +12,18 @@ from fsconv.shape import Ints
 
 _TILE_CELLS = 2**18
 _TILE_SIDE = 2**13
+_TILE_VALUES = 2**22  # cells times the sums kept for each, so that many channels get smaller tiles
 _BATCH_CELLS = 2**16  # small tiles wait until they fill a batch, which still fits the L2 cache
 _SPECTRUM_CELLS = 2**21  # kept before the spectra are transformed back
 
 
-def tiles(size: Ints, radius: Ints) -> Iterator[tuple[int, tuple[slice, ...]]]:
+def tiles(size: Ints, radius: Ints, sums: int) -> Iterator[tuple[int, tuple[slice, ...]]]:
     """Signed pieces of an array that together count each pair of points within `radius` once.
 
     Neighbouring tiles overlap by the radius, and each overlap is counted again with a minus sign.
     """
-    side = min(_TILE_SIDE, round(_TILE_CELLS ** (1 / len(size))))
+    cells = min(_TILE_CELLS, max(_TILE_VALUES // sums, 1))
+    side = min(_TILE_SIDE, round(cells ** (1 / len(size))))
     axes = []
     for n, r in zip(size, radius, strict=True):
         step = max(side, 4 * r)

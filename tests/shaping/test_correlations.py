@@ -129,18 +129,24 @@ def test_channels_are_centred_and_scaled_apart():
     np.testing.assert_allclose(correlation(x, 6, multichannel=True), expected, atol=1e-12)
 
 
-def test_memory_grows_with_neither_the_number_nor_the_length_of_samples():
-    def peak(samples):
-        tracemalloc.start()
-        try:
-            categorical_correlation(samples, 50)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+def peak(samples, radius=50, categories=4):
+    tracemalloc.start()
+    try:
+        categorical_correlation(samples, radius, categories)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
+
+def test_memory_grows_with_neither_the_number_nor_the_length_of_samples():
     codes = np.random.default_rng(0).integers(0, 4, 1_000_000, dtype=np.int8)
     assert peak([codes]) < 1.2 * peak([codes[:50_000]])
     assert peak(codes.reshape(-1, 1000)) < 1.2 * peak(codes.reshape(-1, 1000)[:50])
+
+
+def test_memory_does_not_grow_with_the_pairs_of_categories():
+    labels = np.random.default_rng(0).integers(0, 32, (200, 200))
+    assert peak([labels], 2, 32) < 1.5 * peak([labels // 2], 2, 16)
 
 
 NOISE = np.random.default_rng(0).normal(size=(6, 6))
