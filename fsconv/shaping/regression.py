@@ -9,6 +9,7 @@ from fsconv.shaping.arrays import count, real_array
 from fsconv.shaping.solver import GroupLasso
 
 MAX_SUPPORT = 2048  # columns that may be non-zero at once
+_LEAST_ENERGY = 1e-250  # the solver squares its tolerances, which must not underflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +47,11 @@ def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
         """(k, n) -> (k, features). NaN and infinity in X show here, which saves a pass over it."""
         with np.errstate(all="ignore"):
             products = (vectors @ X)[:, order] / n
-            if not np.isfinite(np.square(products).sum()):
-                raise ValueError("X and y must be finite, and small enough to square in float64")
+            energy = np.vdot(products, products)
+        if not np.isfinite(energy) or (energy < _LEAST_ENERGY and products.any()):
+            raise ValueError(
+                "X and y must be finite, and neither so large nor so small that squares leave float64"
+            )
         return products
 
     def gram_rows(group: int) -> np.ndarray:

@@ -114,6 +114,7 @@ def test_scale_does_not_matter(x_scale, y_scale):
         ((np.ones((0, 3)), np.ones(0)), "not empty"),
         ((np.eye(3), [1, np.nan, 0]), "finite"),
         (([[1, np.inf], [0, 1]], [0, 1]), "finite"),
+        ((np.eye(3), [1e-170, 2e-170, 0]), "so small"),
         ((np.eye(3), np.ones(3), -1), "at least 0"),
         ((np.eye(3), np.ones(3), 2.5), "dfmax is an int"),
         ((np.eye(3), np.ones(3), 2, [0, 1]), "label for each"),
