@@ -12,15 +12,16 @@ from fsconv.modules import ShapedLayer
 from fsconv.shape import Shape
 from fsconv.window import window
 
-_MAX_POOL = {1: nn.MaxPool1d, 2: nn.MaxPool2d, 3: nn.MaxPool3d}
-
 
 class MaskedConv(nn.Module):
-    """A zero-padded shaped layer as a dense convolution over its taps' bounding box."""
+    """A zero-padded shaped layer as a dense convolution over its taps' bounding box.
+
+    `fsconv.to_dense` keeps the whole frame, whose empty rows would make the peer slower than it need be.
+    """
 
     mask: Tensor | None
 
-    def __init__(self, layer: ShapedLayer) -> None:
+    def __init__(self, layer: ShapedLayer, weight: Tensor, mask: Tensor) -> None:
         super().__init__()
         if layer.transposed or layer.padding_mode != "zeros":
             raise ValueError("only zero-padded, untransposed layers have a masked twin; use fsconv.to_dense")
@@ -36,10 +37,10 @@ class MaskedConv(nn.Module):
         even = all(0 <= before == after for before, after in pads)
         self.pad = None if even else taps._replace(padding=tuple(pads)).pad_argument()
         self.options = taps.stride, [before * even for before, _ in pads], taps.dilation, layer.groups
-        weight = layer.weight.detach()
         self.weight = nn.Parameter(box.to_dense(weight))
         self.bias = copy.deepcopy(layer.bias)
-        self.register_buffer("mask", None if box.is_box else box.to_dense(torch.ones_like(weight)))
+        full = box.is_box and (mask.is_meta or mask.all())
+        self.register_buffer("mask", None if full else box.to_dense(mask.to(weight.dtype)))
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight if self.mask is None else self.weight * self.mask
@@ -49,14 +50,12 @@ class MaskedConv(nn.Module):
 
 def masked_twin(net: nn.Module) -> nn.Module:
     """A copy of a layer or network in which stock modules take the place of every shaped one."""
+    from fsconv.surgery.layers import live_weight, unfused  # which loads scipy, and the networks need none
+
     twins: dict[int, nn.Module] = {}
-    for layer in net.modules():
+    for name, layer in net.named_modules():
         if isinstance(layer, ShapedLayer):
-            twin: nn.Module = MaskedConv(layer)
-            if (pool := getattr(layer, "pool", None)) is not None:
-                pooling = [_MAX_POOL[layer.rank](pool)] if max(pool) > 1 else []
-                twin = nn.Sequential(twin, nn.ReLU(inplace=True), *pooling)
-            twins[id(layer)] = twin
+            twins[id(layer)] = unfused(layer, MaskedConv(layer, *live_weight(name, layer)), inplace=True)
         elif isinstance(layer, LargeLinear):
             stock = twins[id(layer)] = nn.Linear(layer.in_features, layer.out_features, device="meta")
             stock.weight, stock.bias = copy.deepcopy((layer.weight, layer.bias))

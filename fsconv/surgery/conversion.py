@@ -85,13 +85,13 @@ def _carry_out(model: nn.Module, decisions: list[_Decision]) -> nn.Module:
 def _decide(model: nn.Module, shapes: Any, zeros: bool, compact: bool) -> Iterator[_Decision]:
     layers.check_model(model)
     named = _named_masks(model, {} if shapes is None else shapes)
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    sharers = layers.weight_sharers(model)
     for name, layer in model.named_modules():
         if isinstance(layer, ShapedLayer):
             yield LayerPlan(name, "leave", "already an fsconv layer", layer.shape), layer, None
         elif isinstance(layer, layers.STOCK):
             try:
-                yield _decide_layer(name, layer, named.get(layer), zeros, owners if compact else None)
+                yield _decide_layer(name, layer, named.get(layer), zeros, compact, layer in sharers)
             except Unconvertible as error:
                 if layer in named and not named[layer].all():
                     raise ValueError(f"layer {name!r} cannot take a shape: {error}") from error
@@ -99,9 +99,8 @@ def _decide(model: nn.Module, shapes: Any, zeros: bool, compact: bool) -> Iterat
 
 
 def _decide_layer(
-    name: str, layer: Any, wanted: np.ndarray | None, zeros: bool, owners: Counter[int] | None
+    name: str, layer: Any, wanted: np.ndarray | None, zeros: bool, compact: bool, shared: bool
 ) -> _Decision:
-    """`owners` counts the modules that hold each Parameter, and is None unless the layer is to be packed."""
     earlier = route_of(layer)
     if any(nn.parameter.is_lazy(p) or p.is_meta for p in layer.parameters()):
         raise Unconvertible("its weights hold no values yet")
@@ -129,8 +128,8 @@ def _decide_layer(
     if not 0 < live.sum() <= MAX_TAPS:
         raise Unconvertible(f"it has {live.sum():,} live taps, and a shape has 1 to {MAX_TAPS:,}")
     shape = Shape.from_mask(live)
-    if owners is not None:
-        if not (obstacle := _packing_obstacle(layer, found, owners)):
+    if compact:
+        if not (obstacle := _packing_obstacle(layer, found, shared)):
             return LayerPlan(name, "pack", reason, shape), layer, _packed(layer, found, shape)
         reason += f"; not packed, since {obstacle}"
     # A mask tensor may open its holes again later; holes with no tensor behind them are fixed.
@@ -140,12 +139,12 @@ def _decide_layer(
     return LayerPlan(name, "convert", reason, shape), layer, route
 
 
-def _packing_obstacle(layer: Any, found: Findings, owners: Counter[int]) -> str:
+def _packing_obstacle(layer: Any, found: Findings, shared: bool) -> str:
     if found.pattern is None or not isinstance(layer.bias, (nn.Parameter, type(None))):
         return "it does more than mask its weight"
     if has_own_hooks(layer):
         return "it has hooks"
-    if any(owners[id(p)] > 1 for p in layer.parameters() if p is not layer.bias):
+    if shared:
         return "another layer shares its weight"
     return ""
 

@@ -24,9 +24,10 @@ def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
     """
     layers.check_model(model)
     replacements: dict[nn.Module, nn.Module] = {}
+    weights: dict[Tensor, nn.Parameter] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, ShapedLayer):
-            replacements[layer] = _stock_layer(name, layer, masked)
+            replacements[layer] = _stock_layer(name, layer, masked, weights)
     for name, layer in list(model.named_modules()):
         if (route := route_of(layer)) is not None:
             uninstall(layer)
@@ -34,21 +35,11 @@ def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
     return layers.swap(model, replacements)
 
 
-def _stock_layer(name: str, layer: Any, masked: bool) -> nn.Module:
-    stock, fused = layers.stock_class(layer), isinstance(layer, layers.FUSED)
-    if type(layer).forward is not (layers.FUSED[0] if fused else layers.SHAPED[stock]).forward:
-        raise TypeError(
-            f"layer {name!r} is a {type(layer).__name__} with its own forward, which would be lost"
-        )
+def _stock_layer(name: str, layer: Any, masked: bool, weights: dict[Tensor, nn.Parameter]) -> nn.Module:
+    """`weights` maps the packed weights met so far to their dense ones, so that shared ones stay shared."""
+    weight, mask = map(layer.shape.to_dense, layers.live_weight(name, layer))
     if has_own_hooks(layer):
         warnings.warn(f"fsconv.to_dense replaces layer {name!r}, and its hooks stay behind", stacklevel=3)
-    weight, mask = layer.weight.detach(), torch.ones_like(layer.weight)
-    if hasattr(layer, "weight_orig") and hasattr(layer, "weight_mask"):
-        weight, mask = layer.weight_orig.detach(), layer.weight_mask
-    if isinstance(layer, layers.ChannelMasked):
-        mask = mask * layer.mask
-    weight, mask = layer.shape.to_dense(weight * mask), layer.shape.to_dense(mask != 0)
-
     centred = Shape([(0,) * layer.rank], layer.kernel_size)
     if layer.padding == "same" and layer.shape.same_padding(layer.dilation) != centred.same_padding(
         layer.dilation
@@ -57,15 +48,18 @@ def _stock_layer(name: str, layer: Any, masked: bool) -> nn.Module:
         reaches = [(o, k - 1 - o) for o, k in zip(layer.shape.origin, layer.kernel_size, strict=True)]
         extra = [max(pair) - side for pair in reaches[::-1] for side in pair]
         weight, mask = F.pad(weight, extra), F.pad(mask, extra)
-    dense = layers.rebuilt(layer, stock, tuple(weight.shape[2:]), weight)
+    dense = layers.rebuilt(layer, layers.stock_class(layer), tuple(weight.shape[2:]), weight)
+    first = weights.setdefault(getattr(layer, "weight_orig", layer.weight), dense.weight)
+    if first is not dense.weight:
+        if first.shape == weight.shape and (first.is_meta or torch.equal(first, weight)):
+            dense.weight = first
+        else:
+            warnings.warn(f"layer {name!r} no longer shares its weight, since the holes differ", stacklevel=3)
     if layer.channels_last and layer.rank > 1:
         dense.to(memory_format=torch.channels_last if layer.rank == 2 else torch.channels_last_3d)
     if masked and (mask.is_meta or not mask.all()):
         _prune(dense, mask)
-    if not fused:
-        return dense
-    pool = [getattr(nn, f"MaxPool{layer.rank}d")(layer.pool)] if max(layer.pool) > 1 else []
-    return nn.Sequential(dense, nn.ReLU(), *pool).train(layer.training)
+    return layers.unfused(layer, dense)
 
 
 def _with_holes(name: str, layer: Any, route: Route) -> nn.Module:

@@ -1,6 +1,7 @@
 """Stock and shaped layers as each other's counterparts, and the means to swap them in a model."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -62,6 +63,38 @@ FUSED = (modules.ConvReluPool1d, modules.ConvReluPool2d, modules.ConvReluPool3d)
 
 def stock_class(layer: Any) -> Any:
     return getattr(nn, f"Conv{'Transpose' * layer.transposed}{len(layer.kernel_size)}d")
+
+
+def live_weight(name: str, layer: Any) -> tuple[Tensor, Tensor]:
+    """What a shaped layer convolves with, (out, in/groups, taps), and a boolean mask of where it learns."""
+    kind = FUSED[0] if isinstance(layer, FUSED) else SHAPED[stock_class(layer)]
+    if type(layer).forward is not kind.forward:
+        raise TypeError(
+            f"layer {name!r} is a {type(layer).__name__} with its own forward, which would be lost"
+        )
+    if not isinstance(layer.bias, (nn.Parameter, type(None))):
+        raise TypeError(f"the bias of layer {name!r} is pruned or parametrized; remove that first")
+    weight, mask = layer.weight, torch.ones_like(layer.weight)
+    if hasattr(layer, "weight_orig") and hasattr(layer, "weight_mask"):
+        weight, mask = layer.weight_orig, layer.weight_mask
+    if isinstance(layer, ChannelMasked):
+        mask = mask * layer.mask
+    return (weight * mask).detach(), mask != 0
+
+
+def unfused(layer: Any, conv: nn.Module, inplace: bool = False) -> nn.Module:
+    """`conv`, followed by the stock ReLU and pool if `layer` has them built in."""
+    if not isinstance(layer, FUSED):
+        return conv
+    pool = [getattr(nn, f"MaxPool{layer.rank}d")(layer.pool)] if max(layer.pool) > 1 else []
+    return nn.Sequential(conv, nn.ReLU(inplace), *pool).train(layer.training)
+
+
+def weight_sharers(model: nn.Module) -> set[nn.Module]:
+    """The convolutions whose weight another module holds too."""
+    owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+    convs: list[Any] = [m for m in model.modules() if isinstance(m, (*STOCK, ShapedLayer))]
+    return {conv for conv in convs if any(owners[p] > 1 for p in conv.parameters() if p is not conv.bias)}
 
 
 def like(layer: Any, kind: type, kernel_size: Any, **changes: Any) -> Any:

@@ -312,3 +312,40 @@ def test_to_dense_refuses_to_drop_a_forward():
 
     with pytest.raises(TypeError, match="own forward"):
         to_dense(nn.Sequential(Doubled(1, 1, SHAPE)))
+
+
+def test_to_dense_names_a_pruned_bias():
+    layer = prune.l1_unstructured(fsconv.Conv2d(3, 2, SHAPE), "bias", 1)
+    with pytest.raises(TypeError, match="bias of layer '0' is pruned"):
+        to_dense(nn.Sequential(layer))
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_to_dense_keeps_a_shared_weight_shared(masked):
+    model = nn.Sequential(fsconv.Conv2d(3, 2, SHAPE), fsconv.ConvTranspose2d(2, 3, SHAPE))
+    model[1].weight = model[0].weight
+    dense = to_dense(copy.deepcopy(model), masked)
+    assert len(list(dense.parameters())) == 3
+    x = torch.randn(2, 3, 9, 9)
+    assert_close(dense(x), model(x))
+
+
+def test_to_dense_says_when_a_weight_cannot_stay_shared():
+    model = nn.Sequential(fsconv.Conv1d(2, 2, Shape([0, 1, 3])), fsconv.Conv1d(2, 2, Shape([0, 2, 3])))
+    model[1].weight = model[0].weight
+    x = torch.randn(2, 2, 9)
+    expected = model(x)
+    with pytest.warns(UserWarning, match="'1' no longer shares"):
+        assert_close(to_dense(model)(x), expected)
+
+
+def test_a_masked_twin_keeps_a_mask_that_differs_between_channels():
+    layer = pruned(3, 3, 5)
+    prune.random_unstructured(layer, "weight", 0.3)
+    model = convert(nn.Sequential(layer), compact=True)
+    assert_close(train(fsconv.models.masked_twin(model)), train(model))
+
+
+def test_a_masked_twin_refuses_to_drop_a_forward():
+    with pytest.raises(TypeError, match="'conv' is a WideConv2d with its own forward"):
+        fsconv.models.masked_twin(fsconv.models.wide_net(2, 4, 16, 2))
