@@ -143,8 +143,10 @@ class Stage:
             penalty=penalty,
             violation=violation,
         )
-        # If the first taps to enter are tied and too many, f is zero, and the layer passes its input on.
-        return layer, replace(self, reached=reached * self.known) if len(chosen) else self
+        # The layer passes its input on if f is zero, as when the first taps to enter are tied and too many;
+        # and if it has a tap for every lag, since that exact fit would leave the next layers a single tap.
+        passes = not len(chosen) or len(taps) == self.known.sum()
+        return layer, self if passes else replace(self, reached=reached * self.known)
 
     def _lasso(self, lags: np.ndarray, dfmax: int) -> tuple[np.ndarray, np.ndarray, float, float]:
         """Of `lags`, which start at 0 and stand for their mirror images too, those in the support of f;

@@ -43,7 +43,8 @@ def shape_filters(
     with layers.private_randomness(model), observing(model):
         visits, batches = follow(model, samples)
         obstacles = dict.fromkeys(names, "is not called, or has other axes than the first conv")
-        obstacles |= {visit.layer: _obstacle(visit, budgets[-1]) for visit in visits if visit.layer in names}
+        sharers = layers.weight_sharers(model)
+        obstacles |= {v.layer: _obstacle(v, budgets[-1], sharers) for v in visits if v.layer in names}
         chosen = [visit for visit in visits if obstacles.get(visit.layer) == ""]
         left = "; ".join(f"{names[layer]!r} {obstacle}" for layer, obstacle in obstacles.items() if obstacle)
         if not chosen:
@@ -55,12 +56,10 @@ def shape_filters(
         stages: dict[Visit | None, Stage] = {None: Stage.start(corr)}
         for visit in chosen:
             reach = _reach(visit, longer)
-            step = np.multiply(visit.stride, visit.layer.dilation)
-            if (
-                (reach >= visit.layer.dilation) & (corr.radius < np.minimum(step, np.subtract(largest, 1)))
-            ).any():
+            needed = np.minimum(visit.step, np.subtract(largest, 1))
+            if ((reach >= visit.layer.dilation) & (corr.radius < needed)).any():
                 raise ValueError(
-                    f"the taps of layer {names[visit.layer]!r} are {tuple(step.tolist())} cells apart, which "
+                    f"the taps of layer {names[visit.layer]!r} are {visit.step} cells apart, which "
                     f"radius {corr.radius} does not reach; pass a larger radius"
                 )
             design, stages[visit] = _stage_before(visit, stages).fit(
@@ -76,12 +75,16 @@ def shape_filters(
     return design
 
 
-def _obstacle(visit: Visit, dfmax: int) -> str:
+def _obstacle(visit: Visit, dfmax: int, sharers: set[nn.Module]) -> str:
     layer = visit.layer
     if type(layer) not in (*layers.STOCK, *layers.SHAPED.values(), *layers.FUSED):
         return f"is a {type(layer).__name__}, whose own behaviour would be lost"
     if layer._forward_pre_hooks or has_own_hooks(layer):
         return "has hooks, pruning or a weight norm"
+    if not layer.weight.requires_grad:
+        return "is frozen, as a fixed filter would be"
+    if layer in sharers:
+        return "shares its weight with another layer"
     if isinstance(layer, ShapedLayer) and layer.shape != Shape.box(layer.kernel_size):
         return "has a shape already"
     if math.prod(layer.stride) > dfmax or all(np.less_equal(layer.kernel_size, layer.stride)):

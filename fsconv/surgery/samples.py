@@ -45,6 +45,7 @@ def correlate(
 ) -> tuple[Correlation, Ints]:
     """The correlation of the first conv's inputs, and their largest size. One-hot channels are categories."""
     first = visits[0]
+    steps = np.max([visit.step for visit in visits if max(visit.layer.kernel_size) > 1], axis=0)
     largest = np.array(first.size)
     unpadded = [slice(max(before, 0), -after if after > 0 else None) for before, after in first.padded]
 
@@ -61,17 +62,22 @@ def correlate(
         channels = x.shape[1]
         known = (_codes(x) >= 0).sum()
         categorical = 2 <= channels <= MAX_CATEGORIES and known > 0.5 * x.ne(0).any(1).sum()
-        if radius is None:
-            radius = _radius_for(visits, channels**2 if categorical else channels)
-        radius = per_axis(radius, len(largest), "radius", minimum=0)
+        wanted = _radius_for(steps, channels**2 if categorical else channels) if radius is None else radius
+        wanted = per_axis(wanted, len(largest), "radius", minimum=0)
         every = itertools.chain([x], stream)
         if categorical:
-            corr = categorical_correlation((codes for x in every for codes in _codes(x)), radius, channels)
+            corr = categorical_correlation((codes for x in every for codes in _codes(x)), wanted, channels)
         else:
-            corr = correlation((sample for x in every for sample in x), radius, multichannel=True)
+            corr = correlation((sample for x in every for sample in x), wanted, multichannel=True)
     finally:
         stream.close()
-    window = tuple(slice(max(r - n + 1, 0), r + n) for r, n in zip(radius, largest, strict=True))
+    reach = np.minimum(wanted, largest - 1)
+    if radius is None:
+        # Past half a sample a lag rests on the samples' ends, where a few loud ones outrank the neighbours.
+        trusted = np.minimum(reach, largest // 2)
+        # The window ends where a pooled lag does: a tone would not cancel over only part of its cells.
+        reach = np.minimum(reach, np.maximum((trusted + 1) // steps * steps - 1, steps))
+    window = tuple(slice(r - k, r + k + 1) for r, k in zip(wanted, reach, strict=True))
     return Correlation(corr.values[window], corr.pairs[window], corr.known[window]), tuple(largest.tolist())
 
 
@@ -82,17 +88,9 @@ def _codes(x: Tensor) -> Tensor:
     return torch.where(hot.any(1) & (x.count_nonzero(1) == 1), (hot * index).sum(1), -1)
 
 
-def _radius_for(visits: Sequence[Visit], planes: int) -> list[int]:
-    """Eight taps to either side in the most pooled layer, and at least 32 cells."""
-    steps = np.max(
-        [
-            np.multiply(visit.stride, visit.layer.dilation)
-            for visit in visits
-            if max(visit.layer.kernel_size) > 1
-        ],
-        axis=0,
-    )
-    radius = np.maximum(8 * steps, 32).tolist()
+def _radius_for(steps: np.ndarray, planes: int) -> list[int]:
+    """Eight taps to either side in the layer whose taps are `steps` apart, and at least 32 cells."""
+    radius = np.maximum(9 * steps - 1, 32).tolist()
     while math.prod(2 * r + 1 for r in radius) * planes > _MAX_SUMS and any(radius):
         axis = int(np.argmax(radius / steps))
         radius[axis] = radius[axis] * 3 // 4

@@ -31,8 +31,12 @@ class Visit:
     depth: int
     stride: Ints  # cells of the first conv's input to one cell of this one's
     size: Ints  # of its input, without padding
-    output_size: Ints
     padded: tuple[tuple[int, int], ...]  # what F.pad put around its input just before
+
+    @property
+    def step(self) -> Ints:
+        """Cells of the first conv's input between two neighbouring taps."""
+        return tuple(s * d for s, d in zip(self.stride, self.layer.dilation, strict=True))
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class _Tracer(TorchFunctionMode):
             return
         origin = self.origins.get(x, self.start).resized(size)
         after = tuple(output.shape[-rank:])
-        visit = Visit(layer, origin.conv, _depth(origin.conv) + 1, origin.stride, size, after, padded)
+        visit = Visit(layer, origin.conv, _depth(origin.conv) + 1, origin.stride, size, padded)
         visit = self.visits.setdefault(layer, visit)
         origin = origin.strided(layer.stride, after)
         if isinstance(layer, FUSED):

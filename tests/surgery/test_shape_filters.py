@@ -1,7 +1,10 @@
 import copy
+import csv
 
 import numpy as np
+import pysam
 import pytest
+import soundfile
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -58,6 +61,16 @@ def resnet18(width=4):
     return nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
 
 
+def assert_learns(model, x, labels):
+    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        losses.append(F.cross_entropy(model(x), labels))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+
+
 def test_resnet18_over_synthetic_spectrograms():
     x = smooth((8, 1, 128, 46), (6, 0.7))
     model = resnet18()
@@ -69,14 +82,83 @@ def test_resnet18_over_synthetic_spectrograms():
     assert design.shapes[0].kernel_size[0] >= 7 and design.shapes[-1].kernel_size[1] <= 3
     assert model.training and model[1].num_batches_tracked == 0 and type(model[6].skip) is nn.Conv2d
     assert output_sizes(model, x) == sizes
-    optimizer, losses = torch.optim.Adam(model.parameters(), 0.01), []
-    for _ in range(8):
-        optimizer.zero_grad()
-        losses.append(F.cross_entropy(model(x), torch.arange(8) % 2))
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[-1] < losses[0] / 2
+    assert_learns(model, x, torch.arange(8) % 2)
     assert Design.from_dict(design.to_dict()) == design
+
+
+def shape_and_train(model, x):
+    """The design, once the model has kept its sizes and learnt to tell the first samples from the last."""
+    batch = x[[0, 1, 2, -3, -2, -1]]
+    sizes = output_sizes(copy.deepcopy(model), batch)
+    design = shape_filters(model, x)
+    assert output_sizes(model, batch) == sizes
+    assert_learns(model, batch, torch.arange(6) // 3)
+    return design
+
+
+@pytest.fixture(scope="module")
+def bird_song(data_dir):
+    """(184, 1, 257, 173): a second of each phrase, in decibels."""
+    folder, clips = data_dir / "birdsong-nips4b", []
+    for row in csv.DictReader((folder / "labels.csv").read_text().splitlines()):
+        sound, rate = soundfile.read(folder / row["path"], dtype="float32")
+        clips.append(torch.from_numpy(sound[: int(float(row["start"]) * rate) + rate][-rate:]))
+    clips = nn.utils.rnn.pad_sequence(clips, batch_first=True)
+    spectra = torch.stft(clips, 512, 256, window=torch.hann_window(512), return_complex=True)
+    return 20 * spectra.abs().clamp_min(1e-6).log10()[:, None]
+
+
+def test_resnet18_over_bird_song(bird_song):
+    x = (bird_song - bird_song.median(-1, keepdim=True).values - 3).relu()
+    layers = shape_and_train(resnet18(), x).layers
+    frames = [layer.kernel_size for layer in layers]
+    assert all(len(layer.offsets) == 9 and not layer.degenerate for layer in layers)
+    assert all(height > width for height, width in frames[:6])
+    assert all(height < width for height, width in frames[6:14])
+    assert np.max(frames) <= 9
+
+
+def test_the_background_of_bird_song_flattens_the_middle_layers(bird_song):
+    layers = shape_filters(resnet18(), bird_song).layers
+    assert [layer.kernel_size[0] for layer in layers[:7]] == [3, 3, 1, 1, 1, 1, 1]
+
+
+def test_a_1d_network_over_enhancers(data_dir):
+    folder = data_dir / "dna-vista-enhancers"
+    records = (
+        record for name in ("active", "random") for record in pysam.FastxFile(f"{folder}/{name}.fasta")
+    )
+    letters = np.array([np.frombuffer(record.sequence.upper().encode(), "S1") for record in records])
+    x = torch.tensor(letters[:, None] == np.array([*"ACGT"], "S1")[:, None], dtype=torch.float32)
+    blocks = [
+        nn.Sequential(nn.Conv1d(channels, 8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(4))
+        for channels in (4, 8, 8)
+    ]
+    design = shape_and_train(nn.Sequential(*blocks, nn.Flatten(), nn.Linear(8 * 21, 2)), x)
+    assert design.correlation.categorical
+    first, second, third = ([k for (k,) in shape] for shape in design.shapes)
+    assert first == [-6, -4, -2, -1, 0, 1, 2, 4, 6] and second == third == list(range(-4, 5))
+
+
+def test_loud_ends_do_not_draw_taps_across_the_whole_map():
+    x = smooth((40, 1, 60), (1.5,))
+    x[0, 0, 5:10] = x[0, 0, -15:-10] = 10
+    design = shape_filters(nn.Sequential(nn.Conv1d(1, 1, 3), nn.MaxPool1d(8), nn.Conv1d(1, 1, 3)), x)
+    assert design.shapes[0] == fsconv.shapes.box(9, ndim=1)
+
+
+def test_layers_on_a_tiny_map_all_keep_their_taps():
+    convs = (nn.Conv2d(1, 1, 3, padding=1) for _ in range(5))
+    model = nn.Sequential(next(convs), nn.MaxPool2d(8), *convs)
+    assert shape_filters(model, smooth((20, 1, 16, 16), (4, 4))).shapes[1:] == [fsconv.shapes.box(3)] * 4
+
+
+def test_a_tone_does_not_draw_taps_to_the_radius():
+    x = torch.sin(torch.pi / 4 * torch.arange(2000) + 6 * torch.rand(8, 1, 1)) + 0.05 * smooth(
+        (8, 1, 2000), (20,)
+    )
+    model = nn.Sequential(nn.Conv1d(1, 1, 3), nn.MaxPool1d(16), nn.Conv1d(1, 1, 3))
+    assert shape_filters(model, x, dfmax=3).shapes[1].offsets == ((-1,), (0,), (1,))
 
 
 class Chain(nn.Module):
@@ -209,6 +291,15 @@ def test_layers_that_a_shape_would_harm_are_left_and_named():
         design = shape_filters(model, smooth((4, 1, 32, 64), (9, 2)))
     assert design.names == ["1"] and design.layers[0].stride == (4, 4) and model[1].kernel_size[0] == 1
     assert model[0] is patches and model[2] is collapsing
+
+
+def test_frozen_and_shared_weights_are_left_and_named():
+    blur, first, second, last = (nn.Conv1d(1, 1, 3) for _ in range(4))
+    second.weight = first.weight
+    model = nn.Sequential(blur.requires_grad_(False), first, second, last)
+    with pytest.warns(UserWarning, match="'0' is frozen.*'1' shares its weight.*'2' shares its weight"):
+        assert shape_filters(model, seasonal()).names == ["3"]
+    assert list(model)[:3] == [blur, first, second]
 
 
 @pytest.mark.parametrize(
