@@ -43,6 +43,7 @@ endif()
 if(FSCONV_SELFTEST)
   # AVX-512's vector width and tiles in baseline instructions, so that any machine tests them.
   add_instruction_set(wide 16 32 "")
+  target_compile_definitions(wide PRIVATE FSCONV_EMULATE_PAIRS)
   add_executable(selftest tests/native/selftest.cpp)
   target_link_libraries(selftest PRIVATE kernels)
 else()

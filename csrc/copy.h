@@ -137,7 +137,7 @@ struct Copier {
     if (a.to == 1 && a.from == 1 && a.size >= 4) {
       for (Index j = 0; j < b.size; ++j, to += b.to, from += b.from) {
         Index i = 0;
-        if constexpr (std::is_same_v<To, From>) {
+        if constexpr (std::is_same_v<In, float> && std::is_same_v<Out, float>) {
           for (; i + kLanes <= a.size; i += kLanes) store(to + i, load(from + i));
         }
         for (; i + 4 <= a.size; i += 4) write(to + i, read(from + i));
@@ -175,7 +175,7 @@ void copy_as(const View& to, const View& from, const Walk* walks, int count) {
     Copier<Other, Float32>::run(to.data, from.data, walks, count);
 }
 
-// The views have the sizes of `to`, and at least one of them is float32.
+// The views have the sizes of `to`, and at least one of them is float32, or both are bfloat16.
 void copy(const View& to, const View& from) {
   Walk sorted[kAxes], walks[kAxes];
   int axes = 0, count = 0;
@@ -198,6 +198,8 @@ void copy(const View& to, const View& from) {
   for (int i = 2; i < count; ++i) {
     if (walks[i].from == 1) std::rotate(walks + 1, walks + i, walks + i + 1);
   }
+  if (to.dtype == Dtype::bf16 && from.dtype == Dtype::bf16)
+    return Copier<BFloat16, BFloat16>::run(to.data, from.data, walks, count);
   switch (to.dtype == Dtype::f32 ? from.dtype : to.dtype) {
     case Dtype::f32:
       return copy_as<Float32>(to, from, walks, count);

@@ -1,5 +1,9 @@
 #include "problem.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace fsconv {
 
 namespace avx512 {
@@ -34,6 +38,17 @@ std::vector<const Kernels*> supported_kernels() {
   return {&neon::kernels};
 #else
   return {&portable::kernels};
+#endif
+}
+
+bool has_fast_pairs() {
+#if defined(__x86_64__)
+  // Intel's recent cores have the instruction too, but are reported to run it slower than two multiply-adds.
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP2) >> 14 & 1;  // HWCAP2_BF16, which older headers lack
+#else
+  return false;
 #endif
 }
 

@@ -50,7 +50,7 @@ struct ForwardTile {
       for (int j = 0; j < kVectors; ++j) store(totals[i][j], Vec{});
     }
     Index pending = 0;
-    const Index step = kKind == Lanes::outputs ? 1 : piece.step;
+    const Index step = kKind == Lanes::outputs || kKind == Lanes::pairs ? 1 : piece.step;
     const int* const last = tile.live.taps + std::min<Index>(tile.live.count, piece.taps.end);
     for (const int* tap = tile.live.taps + piece.taps.begin; tap < last; ++tap) {
       if (pending >= kChainSteps * step) {
@@ -96,8 +96,11 @@ class Forward {
  public:
   Forward(const Convolution& problem, const Geometry& geometry, int threads)
       : problem_(problem),
-        weight_(problem.transposed ? problem.weight.swapped(kChannel, kIn) : problem.weight),
-        layout_(weight_, !problem.transposed && problem.out.pixels() * product(problem.pool) <= kFewPixels),
+        weight_(problem.out_by_in()),
+        pairs_(takes_pairs()),
+        layout_(weight_,
+                !pairs_ && !problem.transposed && problem.out.pixels() * product(problem.pool) <= kFewPixels),
+        seen_(pairs_ ? layout_.paired() : layout_),
         threads_(threads_for(layout_.operations(problem.out.pixels() * product(problem.pool) + 8), threads)),
         axes_{axis_taps(geometry, 0), axis_taps(geometry, 1), axis_taps(geometry, 2)},
         reach_(geometry, problem.x, problem.transposed),
@@ -107,7 +110,7 @@ class Forward {
     pack();
     order_taps();
     for_each_chunk(
-        problem_.x, problem_.out, layout_.x, threads_,
+        problem_.x, problem_.out, seen_.x, pairs_, threads_,
         [&](const Box& chunk) { return reach_(before_pooling(chunk, problem_.pool)); },
         [&](const Box& chunk, const View& x) { run(chunk, x); });
   }
@@ -132,6 +135,18 @@ class Forward {
     int count, run;  // tiles so far, and how many go together
     Piece *pieces, *pieces_end;
   };
+
+  bool takes_pairs() const {
+    return problem_.x.dtype == Dtype::bf16 && weight_.dtype == Dtype::bf16 && weight_.size[kIn] % 2 == 0 &&
+           has_pairs() && Layout(weight_).lanes == Lanes::outputs;
+  }
+
+  static const auto* tiles_for(Lanes lanes, int vectors) {
+    if constexpr (kPairsBuilt) {
+      if (lanes == Lanes::pairs) return TileTable<ForwardTile, Lanes::pairs>::find(vectors);
+    }
+    return find_tiles<ForwardTile>(lanes, vectors);
+  }
 
   AxisTaps axis_taps(const Geometry& geometry, int axis) const {
     const Index outputs = problem_.out.space()[axis] * problem_.pool[axis];
@@ -163,6 +178,7 @@ class Forward {
       const Index unused = weights.elements() < size ? 0 : size;
       std::fill(panel(index) + unused, panel(index + 1), 0.0f);
       copy(layout_.packed(panel(index), weights), weights);
+      if (pairs_) join_pairs(panel(index), size / layout_.width, layout_.width);
       if (!problem_.bias) return;
       const View bias = layout_.part(problem_.bias, index);
       copy(layout_.packed(panel(index) + size, bias), bias);
@@ -285,7 +301,7 @@ class Forward {
   }
 
   void cut_pieces(Task& task, Worker& worker) const {
-    const Layout& layout = layout_;
+    const Layout& layout = seen_;
     const Index depth_parts = ceil_div(layout.depth, kMostDepth);
     const Index tap_parts =
         ceil_div(most_taps_, std::max<Index>(1, kPieceSteps / ceil_div(layout.depth, depth_parts)));
@@ -310,10 +326,10 @@ class Forward {
           const float* weights = panel(o * layout.blocks + block);
           piece.x = task.x.floats() + layout.x_offset(o, block) + steps.begin * layout.step;
           piece.weights = weights + steps.begin * layout.step_stride;
-          piece.bias = index ? nullptr : weights + layout.panel_size();
+          piece.bias = index ? nullptr : weights + layout_.panel_size();
           piece.out = task.out.floats() + (o - task.outers.begin) * task.out.stride[kGroup] +
                       (block - task.blocks.begin) * layout.span * task.out.stride[kChannel];
-          piece.kernels = TileTable<ForwardTile>::find(layout.lanes, layout.vectors_in(block));
+          piece.kernels = tiles_for(layout.lanes, layout.vectors_in(block));
           *task.pieces_end++ = piece;
         }
       }
@@ -321,7 +337,8 @@ class Forward {
 
   const Convolution& problem_;
   const View weight_;
-  const Layout layout_;
+  const bool pairs_;
+  const Layout layout_, seen_;  // as the weights are packed, and as the tiles read them
   const int threads_;
   const AxisTaps axes_[3];
   const Reach reach_;
@@ -332,7 +349,3 @@ class Forward {
   Scratch packed_;
   float* panels_ = nullptr;
 };
-
-void convolve(const Convolution& problem, const Geometry& geometry, int threads) {
-  Forward(problem, geometry, threads).run();
-}

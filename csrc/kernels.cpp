@@ -31,12 +31,26 @@ namespace {
 
 // In order of dependence.
 #include "simd.h"
+#include "pairs.h"
 #include "copy.h"
 #include "layout.h"
 #include "pool.h"
 #include "forward.h"
 #include "weight_grad.h"
+#include "planes.h"
 #include "sparse.h"
+
+void convolve(const Convolution& problem, const Geometry& geometry, int threads) {
+  const Planes planes(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed, threads);
+  if (!problem.positions && planes.pays() && planes.convolve(problem.bias, problem.relu)) return;
+  Forward(problem, geometry, threads).run();
+}
+
+void weight_gradient(const WeightGradient& problem, const Geometry& geometry, int threads) {
+  const Planes planes(problem.x, problem.weight_out, problem.grad, geometry, false, threads);
+  if (planes.pays() && planes.weight_gradient(problem.bias_out)) return;
+  WeightGrad(problem, geometry, threads).run();
+}
 
 }  // namespace
 

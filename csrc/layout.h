@@ -9,6 +9,8 @@ enum class Lanes {
   outputs,  // one input value times a vector of output channels: the matrix product
   groups,   // depthwise layers and small groups
   inputs,   // few output channels: dot products, summed across the lanes at the end
+  pixels,   // see planes.h
+  pairs,    // as `outputs`, but each value is two input channels in bfloat16; see pairs.h
 };
 
 // Weights are packed into panels of [tap][step][width]. A panel gives `span` outputs, from `depth` steps
@@ -21,6 +23,7 @@ struct Layout {
   Index width, span, depth, step;
   Index tap_stride, step_stride;  // within a panel
   Pitch x;
+  double cost;  // vector operations a pixel, by estimate
 
   // With `as_stored`, a panel is [step][tap][width]: quicker to pack, and slower to read many times.
   explicit Layout(const View& weight, bool as_stored = false) : taps(weight.size[kTap]) {
@@ -36,6 +39,7 @@ struct Layout {
     lanes = by_outputs <= std::min(by_groups, by_inputs) ? Lanes::outputs
             : by_groups <= by_inputs                     ? Lanes::groups
                                                          : Lanes::inputs;
+    cost = taps * std::min({by_outputs, by_groups, by_inputs});
     outer = lanes == Lanes::groups ? out : groups;
     inner = lanes == Lanes::groups ? groups : out;
     // Tall tiles reuse a weight most, but with few input channels the weight gradient has no rows to fill
@@ -53,6 +57,14 @@ struct Layout {
     tap_stride = as_stored ? width : depth * width;
     step_stride = as_stored ? taps * width : width;
     x = lanes == Lanes::groups ? Pitch{1, step, depth * step} : Pitch{depth * step, 1, groups * depth * step};
+  }
+
+  // What the tiles see once `join_pairs` has halved each panel's steps.
+  Layout paired() const {
+    Layout half = *this;
+    half.lanes = Lanes::pairs;
+    half.depth /= 2, half.tap_stride /= 2, half.x.group /= 2, half.x.pixel /= 2;
+    return half;
   }
 
   Index panels() const { return outer * blocks; }
@@ -82,9 +94,10 @@ struct Layout {
 
 // Calls work(chunk, x) for boxes that cover `out`, with x laid out as the tiles read it. An input that is not
 // is converted a chunk at a time, which then stays in the shared cache; reach(chunk) is the part that it
-// reads.
+// reads. With `pairs`, x stays bfloat16, and `pitch` counts two channels as one float.
 template <class Reads, class Work>
-void for_each_chunk(const View& x, const View& out, Pitch pitch, int threads, Reads reach, Work work) {
+void for_each_chunk(const View& x, const View& out, Pitch pitch, bool pairs, int threads, Reads reach,
+                    Work work) {
   constexpr double kFloatsPerThread = 1 << 19;
   constexpr Index kFloatsPerTask = 1 << 15;
   if (fits(x, pitch)) return work(whole(out), x);
@@ -103,7 +116,7 @@ void for_each_chunk(const View& x, const View& out, Pitch pitch, int threads, Re
   }
 
   Scratch scratch;
-  const bool padded = pitch.pixel != x.size[kGroup] * x.size[kChannel];
+  const bool padded = pitch.pixel * (1 + pairs) != x.size[kGroup] * x.size[kChannel];
   float* data = padded ? scratch.zeros(largest * pitch.pixel) : scratch.get(largest * pitch.pixel);
   const Slabs chunks(out, target);
   for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
@@ -112,8 +125,13 @@ void for_each_chunk(const View& x, const View& out, Pitch pitch, int threads, Re
     View staged = pixel_major(data, source, pitch);
     if (volume(box)) {
       const Slabs slabs(source, std::max<Index>(256, kFloatsPerTask / pitch.pixel), threads);
+      View target = staged;
+      if (pairs) {
+        target = pixel_major(data, source, {2 * pitch.group, 1, 2 * pitch.pixel});
+        target.dtype = Dtype::bf16;
+      }
       parallel_for(slabs.count(), threads,
-                   [&](Index i, int) { copy(crop(staged, slabs[i]), crop(source, slabs[i])); });
+                   [&](Index i, int) { copy(crop(target, slabs[i]), crop(source, slabs[i])); });
     }
     // Seen from here, the copy lies where that part of x would.
     staged.data = data - staged.offset(box[0].begin, box[1].begin, box[2].begin, box[3].begin);
@@ -122,52 +140,58 @@ void for_each_chunk(const View& x, const View& out, Pitch pitch, int threads, Re
   }
 }
 
-// Kernel<rows, vectors, lanes>::run for sizes known only at run time.
-template <template <int, int, Lanes> class Kernel>
+// Kernel<rows, vectors, kKind>::run for every size that fits the registers, by vectors and then rows.
+template <template <int, int, Lanes> class Kernel, Lanes kKind>
 class TileTable {
- public:
-  using Function = decltype(&Kernel<1, 1, Lanes::outputs>::run);
-
-  // The result is indexed by rows - 1.
-  static const Function* find(Lanes lanes, int vectors) {
-    static constexpr auto table = build(std::make_index_sequence<3 * kMaxVectors * kMaxRows>());
-    return &table[(static_cast<int>(lanes) * kMaxVectors + vectors - 1) * kMaxRows];
-  }
-
- private:
   template <int index>
-  static constexpr Function entry() {
-    constexpr int rows = index % kMaxRows + 1, vectors = index / kMaxRows % kMaxVectors + 1;
-    constexpr auto lanes = static_cast<Lanes>(index / kMaxRows / kMaxVectors);
-    if constexpr (rows <= rows_for(vectors) && (lanes != Lanes::inputs || vectors == 1)) {
-      return &Kernel<rows, vectors, lanes>::run;
+  static constexpr decltype(&Kernel<1, 1, kKind>::run) entry() {
+    constexpr int rows = index % kMaxRows + 1, vectors = index / kMaxRows + 1;
+    if constexpr (rows <= rows_for(vectors) && (kKind != Lanes::inputs || vectors == 1)) {
+      return &Kernel<rows, vectors, kKind>::run;
     } else {
       return nullptr;
     }
   }
   template <size_t... index>
-  static constexpr std::array<Function, sizeof...(index)> build(std::index_sequence<index...>) {
-    return {entry<index>()...};
+  static constexpr auto build(std::index_sequence<index...>) {
+    return std::array{entry<index>()...};
   }
+
+ public:
+  // The result is indexed by rows - 1.
+  static const auto* find(int vectors) {
+    static constexpr auto table = build(std::make_index_sequence<kMaxVectors * kMaxRows>());
+    return &table[(vectors - 1) * kMaxRows];
+  }
+};
+
+// The same for a kind of lanes that is known only at run time.
+template <template <int, int, Lanes> class Kernel>
+const auto* find_tiles(Lanes lanes, int vectors) {
+  return lanes == Lanes::outputs  ? TileTable<Kernel, Lanes::outputs>::find(vectors)
+         : lanes == Lanes::groups ? TileTable<Kernel, Lanes::groups>::find(vectors)
+                                  : TileTable<Kernel, Lanes::inputs>::find(vectors);
+}
+
+// Rows that lie evenly apart.
+struct Strided {
+  const float* first;
+  Index step;
+  FSCONV_INLINE const float* operator[](int i) const { return first + i * step; }
 };
 
 // sums[i][j] += (row i of the input) * (vector j at `b`). The operand with fewer vectors waits in registers.
 template <int kRows, int kVectors, Lanes kKind, class Row>
 FSCONV_INLINE void multiply_add(Vec (&sums)[kRows][kVectors], const Row& row, const float* b) {
-  if constexpr (kKind == Lanes::outputs && kRows > kVectors) {
-    FSCONV_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      FSCONV_UNROLL
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += splat(*row[i]) * load(b + j * kLanes);
-    }
-  } else {
-    FSCONV_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      FSCONV_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        sums[i][j] +=
-            (kKind == Lanes::outputs ? splat(*row[i]) : load(row[i] + j * kLanes)) * load(b + j * kLanes);
-      }
+  constexpr bool kByRows = (kKind == Lanes::outputs || kKind == Lanes::pairs) && kRows > kVectors;
+  FSCONV_UNROLL
+  for (int k = 0; k < kRows * kVectors; ++k) {
+    const int i = kByRows ? k / kVectors : k % kRows, j = kByRows ? k % kVectors : k / kRows;
+    if constexpr (kKind == Lanes::pairs) {
+      sums[i][j] = add_pairs(sums[i][j], row[i], b + j * kLanes);
+    } else {
+      sums[i][j] +=
+          (kKind == Lanes::outputs ? splat(*row[i]) : load(row[i] + j * kLanes)) * load(b + j * kLanes);
     }
   }
 }

@@ -39,6 +39,19 @@ const Kernels* kernels;
 // Asked on every call: a forked DataLoader worker has one thread, and would hang on its parent's pool.
 int threads() { return std::clamp(torch->get_num_threads().cast<int>(), 1, kMaxThreads); }
 
+// pybind11's own calls and casts would double the cost of reading a tensor.
+py::object ask(py::handle method, py::handle self) {
+  PyObject* const answer = PyObject_CallOneArg(method.ptr(), self.ptr());
+  if (!answer) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(answer);
+}
+
+Index whole(py::handle number) {
+  const Index value = PyLong_AsLongLong(number.ptr());
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
 enum class Role { maps, weight, bias };
 
 // An absent view for None or an empty tensor.
@@ -46,7 +59,7 @@ View read(py::handle tensor, Role role, Index groups) {
   View view;
   if (tensor.is_none()) return view;
   if (!py::isinstance(tensor, torch->tensor)) throw py::type_error("expected a tensor");
-  const py::tuple sizes = torch->size(tensor), strides = torch->stride(tensor);
+  const py::tuple sizes = ask(torch->size, tensor), strides = ask(torch->stride, tensor);
   const py::object dtype = tensor.attr(torch->dtype);
   const auto* known =
       std::find_if(std::begin(torch->dtypes), std::end(torch->dtypes), [&](auto& d) { return d.is(dtype); });
@@ -57,7 +70,7 @@ View read(py::handle tensor, Role role, Index groups) {
   view.size.fill(1);
 
   const int rank = static_cast<int>(sizes.size());
-  if (rank == 1 && sizes[0].cast<Index>() == 0) return {};
+  if (rank == 1 && whole(sizes[0]) == 0) return {};
   require(role == Role::bias     ? rank == 1
           : role == Role::weight ? rank == 3
                                  : 3 <= rank && rank <= 5,
@@ -70,8 +83,8 @@ View read(py::handle tensor, Role role, Index groups) {
                                         : (i == 0   ? kChannel
                                            : i == 1 ? kIn
                                                     : kTap);
-    view.size[axis] = sizes[i].cast<Index>();
-    view.stride[axis] = strides[i].cast<Index>();
+    view.size[axis] = whole(PyTuple_GET_ITEM(sizes.ptr(), i));
+    view.stride[axis] = whole(PyTuple_GET_ITEM(strides.ptr(), i));
     elements *= view.size[axis];
     reach += (view.size[axis] - 1.0) * view.stride[axis];
   }
@@ -81,9 +94,9 @@ View read(py::handle tensor, Role role, Index groups) {
   view.size[kChannel] /= groups;
   view.stride[kGroup] = view.size[kChannel] * view.stride[kChannel];
 
-  const double bytes = (torch->storage_offset(tensor).cast<Index>() + reach) * size_of(view.dtype);
-  view.data = reinterpret_cast<void*>(torch->data_ptr(tensor).cast<std::uintptr_t>());
-  require(view.data && bytes <= torch->nbytes(torch->storage_of(tensor)).cast<Index>(),
+  const double bytes = (whole(ask(torch->storage_offset, tensor)) + reach) * size_of(view.dtype);
+  view.data = PyLong_AsVoidPtr(ask(torch->data_ptr, tensor).ptr());
+  require(view.data && bytes <= whole(ask(torch->nbytes, ask(torch->storage_of, tensor))),
           "a tensor's storage is missing, or too small for its size");
   return view;
 }

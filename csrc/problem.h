@@ -68,6 +68,9 @@ struct Convolution {
   bool relu = false;
   Triple pool{1, 1, 1};  // with a window, `out` is pooled and `positions` gets each maximum's place in it
   View positions;
+
+  // The weight with the channels of `out` first, also when transposed.
+  View out_by_in() const { return transposed ? weight.swapped(kChannel, kIn) : weight; }
 };
 
 struct WeightGradient {
@@ -98,5 +101,8 @@ struct Kernels {
 
 // The builds that this CPU can run, the fastest first.
 std::vector<const Kernels*> supported_kernels();
+
+// Whether this CPU has a bfloat16 dot product that is faster than its multiply-add.
+bool has_fast_pairs();
 
 }  // namespace fsconv

@@ -60,31 +60,32 @@ class Slabs {
 // The inputs that a box of outputs reads, as a box.
 class Reach {
  public:
+  Triple least, most;  // of the offsets
+
   Reach(const Geometry& geometry, const View& x, bool transposed)
-      : stride_(geometry.stride),
+      : least(geometry.offsets[0]),
+        most(least),
+        stride_(geometry.stride),
         size_(x.space()),
-        least_(geometry.offsets[0]),
-        most_(least_),
         transposed_(transposed) {
     for (const Triple& offset : geometry.offsets)
       for (int i = 0; i < 3; ++i)
-        least_[i] = std::min(least_[i], offset[i]), most_[i] = std::max(most_[i], offset[i]);
+        least[i] = std::min(least[i], offset[i]), most[i] = std::max(most[i], offset[i]);
   }
 
   Box operator()(Box box) const {
     for (int i = 0; i < 3; ++i) {
       const Index begin = box[i + 1].begin, last = box[i + 1].end - 1;
-      const Range read =
-          transposed_
-              ? Range{ceil_div(begin - most_[i], stride_[i]), floor_div(last - least_[i], stride_[i]) + 1}
-              : Range{begin * stride_[i] + least_[i], last * stride_[i] + most_[i] + 1};
+      const Range read = transposed_ ? Range{ceil_div(begin - most[i], stride_[i]),
+                                             floor_div(last - least[i], stride_[i]) + 1}
+                                     : Range{begin * stride_[i] + least[i], last * stride_[i] + most[i] + 1};
       box[i + 1] = {std::clamp<Index>(read.begin, 0, size_[i]), std::clamp<Index>(read.end, 0, size_[i])};
     }
     return box;
   }
 
  private:
-  Triple stride_, size_, least_, most_;
+  Triple stride_, size_;
   bool transposed_;
 };
 

@@ -13,14 +13,6 @@ struct TapPixels {
 
 template <int kRows, int kVectors, Lanes kKind>
 struct GradientTile {
-  struct Rows {
-    const float* first;
-    Index step;
-    FSCONV_INLINE const float* operator[](int i) const {
-      return first + i * (kKind == Lanes::outputs ? 1 : step);
-    }
-  };
-
   // Adds to `out`, which is [rows][width].
   static void run(const TapPixels& pixels, const float* x, Index step, const float* grad, float* out,
                   Index width) {
@@ -35,7 +27,7 @@ struct GradientTile {
         for (Index h = rows.count; h; --h, x_row += rows.x, grad_row += rows.grad) {
           const float *a = x_row, *b = grad_row, *const end = b + along.count * along.grad;
           do {
-            multiply_add<kRows, kVectors, kKind>(sums, Rows{a, step}, b);
+            multiply_add<kRows, kVectors, kKind>(sums, Strided{a, kKind == Lanes::outputs ? 1 : step}, b);
             a += along.x;
           } while ((b += along.grad) != end);
         }
@@ -126,7 +118,7 @@ class WeightGrad {
     Pitch pitch = layout_.x;
     if (pitch.pixel % 512 == 0 && layout_.lanes == Lanes::outputs && layout_.inner >= 128) pitch.pixel += 16;
     bool first = true;
-    for_each_chunk(problem_.x, problem_.grad, pitch, threads_, Reach(geometry_, problem_.x, false),
+    for_each_chunk(problem_.x, problem_.grad, pitch, false, threads_, Reach(geometry_, problem_.x, false),
                    [&](const Box& chunk, const View& x) {
                      const Slabs slabs(chunk, slab_pixels_, copies_);
                      parallel_for(copies_ * parts_, threads_, [&](Index task, int worker) {
@@ -239,7 +231,7 @@ class WeightGrad {
     for (Index first = 0; first < tiles; first += kBandTiles)
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
         const Index block = panel % layout.blocks;
-        const auto* kernels = TileTable<GradientTile>::find(layout.lanes, layout.vectors_in(block));
+        const auto* kernels = find_tiles<GradientTile>(layout.lanes, layout.vectors_in(block));
         const float* channels = x.floats() + layout.x_offset(panel / layout.blocks, block);
         for (Index tile = first; tile < std::min(tiles, first + kBandTiles); ++tile) {
           const Range rows = share(layout.depth, tiles, tile);
@@ -278,7 +270,3 @@ class WeightGrad {
   float* sums_;
   std::vector<double> bias_sums_;
 };
-
-void weight_gradient(const WeightGradient& problem, const Geometry& geometry, int threads) {
-  WeightGrad(problem, geometry, threads).run();
-}

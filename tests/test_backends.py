@@ -1,6 +1,7 @@
 """The same cases on every back end and instruction set."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -108,10 +109,32 @@ def test_a_value_reaches_only_the_live_taps_footprint(backend, poison, channels,
     assert torch.equal(dirty[~reached], clean[~reached])
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 1), (16, 16)])
+def test_cells_that_no_tap_reads_stay_out_of_the_gradients(backend, channels, groups):
+    with running_on(backend) as device:
+        x = torch.randint(-2, 3, (1, channels, 12, 30), device=device).float()
+        weight = torch.ones(channels, channels // groups, 9, device=device)
+
+        def gradients():
+            layer = partial(fsconv.conv2d, shape=CROSS, groups=groups)
+            return with_gradients(layer, (x, weight), torch.ones_like)
+
+        clean = gradients()
+        x[..., :2, :2] = x[..., :2, -2:] = x[..., -2:, :2] = x[..., -2:, -2:] = math.nan
+        torch.testing.assert_close(gradients(), clean, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(
     ("batch", "channels", "outputs", "size", "groups"),
-    [(1, 4, 8, 10, 1), (1, 320, 24, 6, 1), (6, 1, 32, 40, 1), (6, 32, 64, 40, 1), (4, 32, 32, 30, 32)],
+    [
+        (1, 4, 8, 10, 1),
+        (1, 320, 24, 6, 1),
+        (6, 1, 32, 40, 1),
+        (6, 32, 64, 40, 1),
+        (4, 32, 32, 30, 32),
+        (6, 2, 3, 90, 1),
+    ],
 )
 def test_error_is_at_most_twice_torchs_and_bits_repeat(
     backend, layout, batch, channels, outputs, size, groups

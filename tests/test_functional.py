@@ -189,6 +189,18 @@ def test_inputs_large_enough_to_be_converted_in_chunks(transposed, groups, far):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [(9000,), (90, 70), (3, 5000), (20, 19, 18)])
+@pytest.mark.parametrize(("channels", "outputs", "groups"), [(1, 7, 1), (3, 2, 1), (5, 5, 5), (4, 6, 2)])
+def test_thin_layers_on_maps_of_many_slabs(channels, outputs, groups, size, dtype):
+    taps = ((0, 0, 0), (1, -1, 3), (-2, 0, -4), (0, 1, 1))
+    shape = Shape([tap[-len(size) :] for tap in taps])
+    for padding, layout in ((2, "contiguous"), (0, "sliced"), (5, "channels_last")):
+        options = {"padding": padding, "groups": groups}
+        layer = Layer(shape, 2, size, channels, outputs, options, True, (layout,) * 3, 0)
+        assert_matches(layer, layer.ours, layer.stock, dtype, "cpu")
+
+
 def test_an_upsampler_with_many_phases():
     options = {"stride": 16, "padding": 8, "groups": 1, "output_padding": 3}
     layer = Layer(Shape.box((32, 32)), 1, (3, 4), 5, 5, options, True, ("contiguous",) * 3, seed=0)

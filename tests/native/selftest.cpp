@@ -66,8 +66,8 @@ struct Tensor {
   void add(const Extents& i, float value) { set(i, get(i) + value); }
 };
 
-Tensor zeros(const Extents& size) {
-  Tensor tensor(size, Dtype::f32);
+Tensor zeros(const Extents& size, Dtype dtype = Dtype::f32) {
+  Tensor tensor(size, dtype);
   std::fill(tensor.bytes.begin(), tensor.bytes.end(), 0);
   return tensor;
 }
@@ -92,9 +92,14 @@ struct Case {
     out = {batch, groups, width(), 1, 1, 1};
     geometry = {std::vector<Triple>(1 + below(13)), {1, 1, 1}};
     pool = {1, 1, 1};
+    // Thin layers on larger maps are those that planes.h takes.
+    const bool thin = groups * in[kChannel] * out[kChannel] <= 16;
     for (Index i = 3 - rank; i < 3; ++i) {
-      geometry.stride[i] = pick({1, 1, 1, 2, 3});
-      in[kDepth + i] = 1 + below(rank == 1 ? 90 : rank == 2 ? 12 : 5);
+      geometry.stride[i] = thin && below(4) ? 1 : pick({1, 1, 1, 2, 3});
+      in[kDepth + i] = 1 + below(rank == 1   ? (thin ? 3000 : 90)
+                                 : rank == 2 ? (thin ? 60 : 12)
+                                 : thin      ? 16
+                                             : 5);
       out[kDepth + i] = in[kDepth + i] / geometry.stride[i] + 1;
       pool[i] = 1 + below(std::min<Index>(3, out[kDepth + i]));
       for (Triple& offset : geometry.offsets) offset[i] = below(40) ? below(5) - 2 : below(200) - 100;
@@ -127,13 +132,13 @@ Extents bias_of(const Extents& o) { return {0, o[kGroup], o[kChannel], 0, 0, 0};
 // Returns how many builds took the sparse path.
 int check(const std::vector<const Kernels*>& builds) {
   const Case c;
-  const Dtype dtype = below(4) ? Dtype::f32 : Dtype::bf16;
+  const Dtype dtype = below(3) ? Dtype::f32 : Dtype::bf16;
   const int threads = 1 + below(3);
   Extents small = c.out;
   for (int i = 0; i < 3; ++i) small[kDepth + i] /= c.pool[i];
   Tensor x(c.in, dtype), weight(c.weights, dtype), bias(c.biases, dtype), pooled_grad(small, dtype);
 
-  Tensor y = zeros(c.out), pooled = zeros(small), grad = zeros(c.out);
+  Tensor y = zeros(c.out), pooled = zeros(small), grad = zeros(c.out, dtype);
   Tensor dx = zeros(c.in), dw = zeros(c.weights), db = zeros(c.biases);
   for_each(c.out, [&](const Extents& o) { y.set(o, bias.get(bias_of(o))); });
   c.products(
@@ -200,6 +205,7 @@ int main(int, char** argv) {
   }
   std::printf("exact:");
   for (const Kernels* kernels : builds) std::printf(" %s", kernels->name);
+  std::printf(has_fast_pairs() ? "\npairs: native" : "\npairs: emulated");
   std::printf("\nsparse runs: %d\n", sparse);
   return sparse ? 0 : 1;
 }

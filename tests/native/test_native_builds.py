@@ -1,6 +1,6 @@
 """selftest.cpp under sanitizers, on an emulated old CPU, and on emulated Arm.
 
-"wide" is AVX-512's vector width and tiles in baseline instructions, for machines that lack AVX-512.
+"wide" is AVX-512's vector width, tiles and bfloat16 pairs in baseline instructions, for machines that lack AVX-512.
 """
 
 import os
@@ -28,15 +28,18 @@ def build(folder, flags, *options):
     return folder / "selftest"
 
 
-def exact_builds(*command):
+def passed(*command):
+    """The words of each line of the report, by its heading."""
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    return run.stdout.splitlines()[0].split()[1:]
+    return {
+        heading: words.split() for heading, words in (line.split(":") for line in run.stdout.splitlines())
+    }
 
 
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     program = build(tmp_path, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
-    assert exact_builds(program, "80") == [*cpu.instruction_sets(), "wide"]
+    assert passed(program, "80")["exact"] == [*cpu.instruction_sets(), "wide"]
 
 
 def test_neon(tmp_path):
@@ -47,10 +50,12 @@ def test_neon(tmp_path):
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     ]
     program = build(tmp_path, "-O2", *cross)
-    assert exact_builds("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, "40") == ["neon", "wide"]
+    for model, cases, pairs in (("max", "40", "native"), ("cortex-a72", "12", "emulated")):
+        report = passed("qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu", program, cases)
+        assert report["exact"] == ["neon", "wide"] and report["pairs"] == [pairs]
 
 
 def test_a_cpu_without_avx(tmp_path):
     """Unoptimised, so that the linker has every template to merge; none may carry AVX into the baseline."""
     need("qemu-x86_64")
-    assert exact_builds("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "6") == ["sse2", "wide"]
+    assert passed("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "6")["exact"] == ["sse2", "wide"]
