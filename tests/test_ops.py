@@ -87,6 +87,8 @@ TRANSFORMS = {
     "jacrev": lambda f, *a: func.jacrev(f, (0, 1))(*a),
     "hessian": lambda f, *a: func.hessian(loss(f), (0, 1))(*a),
     "jacfwd of jacfwd": lambda f, *a: func.jacfwd(func.jacfwd(loss(f), 0), 1)(*a),
+    "functionalize": lambda f, x, w, b: func.functionalize(lambda x: f(x.mul_(2), w, b).add(1).sin_())(x),
+    "grad of functionalize": lambda f, *a: func.grad(func.functionalize(loss(f)), (0, 1, 2))(*a),
     "third derivative": third_derivative,
     "vectorized jacobian": lambda f, *a: torch.autograd.functional.jacobian(f, a, vectorize=True),
 }

@@ -5,6 +5,7 @@ The two that give feature maps also take those maps' spatial `size` and layout.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import index
 from typing import Any
 
@@ -37,19 +38,27 @@ def empty_maps(like: Tensor, sizes: Ints, channels_last: bool) -> Tensor:
     return like.new_empty_strided(sizes, strides)
 
 
-def _check_operands(x: Tensor, other: Tensor, name: str) -> None:
-    if other.dtype != x.dtype:
-        raise TypeError(f"the input has dtype {x.dtype} but the {name} has dtype {other.dtype}")
-    if other.device != x.device:
-        raise ValueError(f"the input is on device {x.device} but the {name} is on device {other.device}")
-    if x.layout != torch.strided or other.layout != torch.strided:
-        raise TypeError(f"the input and the {name} must be dense; got {x.layout} and {other.layout}")
+Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]  # all that the checks ask of a tensor
 
 
-def _count_taps(x: Tensor, offsets: Ints, stride: Ints, groups: int) -> int:
+def kind(tensor: Tensor | None) -> Any:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+
+
+def _check_alike(x: Kind, other: Kind, name: str) -> None:
+    (_, dtype, device, layout), (_, other_dtype, other_device, other_layout) = x, other
+    if other_dtype != dtype:
+        raise TypeError(f"the input has dtype {dtype} but the {name} has dtype {other_dtype}")
+    if other_device != device:
+        raise ValueError(f"the input is on device {device} but the {name} is on device {other_device}")
+    if layout != torch.strided or other_layout != torch.strided:
+        raise TypeError(f"the input and the {name} must be dense; got {layout} and {other_layout}")
+
+
+def _count_taps(sizes: Ints, offsets: Ints, stride: Ints, groups: int) -> int:
     rank = len(stride)
-    if not 1 <= rank <= 3 or x.ndim != rank + 2:
-        raise ValueError(f"expected (batch, channels) and {rank} spatial axes; got {tuple(x.shape)}")
+    if not 1 <= rank <= 3 or len(sizes) != rank + 2:
+        raise ValueError(f"expected (batch, channels) and {rank} spatial axes; got {tuple(sizes)}")
     if not offsets or len(offsets) % rank:
         raise ValueError(f"{len(offsets)} coordinates do not make a list of {rank}D offsets")
     if index(groups) < 1 or min(stride) < 1:
@@ -57,53 +66,72 @@ def _count_taps(x: Tensor, offsets: Ints, stride: Ints, groups: int) -> int:
     return len(offsets) // rank
 
 
-def out_channels(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+def map_sizes(
+    transposed: bool,
+    x: Kind,
+    weight: Kind,
+    bias: Kind | None,
     offsets: Ints,
     stride: Ints,
     groups: int,
     size: Ints,
-    transposed: bool = False,
-) -> int:
-    """Checks the arguments of an op that gives feature maps, and returns their channel count."""
-    taps = _count_taps(x, offsets, stride, groups)
-    _check_operands(x, weight, "weight")
-    if weight.ndim != 3 or weight.shape[2] != taps:
+) -> tuple[int, ...]:
+    """Checks the arguments of an op that gives feature maps, and returns their (N, C, *size)."""
+    sizes, weights = x[0], tuple(weight[0])
+    taps = _count_taps(sizes, offsets, stride, groups)
+    _check_alike(x, weight, "weight")
+    if len(weights) != 3 or weights[2] != taps:
         raise ValueError(
             f"the weight holds live taps only, so its size must be (channels, channels / groups, {taps}); "
-            f"got {tuple(weight.shape)} (shape.from_dense packs a dense weight)"
+            f"got {weights} (shape.from_dense packs a dense weight)"
         )
-    whole, per_group, _ = weight.shape
+    whole, per_group, _ = weights
     takes, gives = (whole, per_group * groups) if transposed else (per_group * groups, whole)
     if whole % groups:
         raise ValueError(f"the weight's {whole} channels do not divide into {groups} groups")
-    if x.shape[1] != takes:
+    if sizes[1] != takes:
         raise ValueError(
-            f"a weight of size {tuple(weight.shape)} with groups={groups} takes {takes} channels, "
-            f"but the input has {x.shape[1]} channels"
+            f"a weight of size {weights} with groups={groups} takes {takes} channels, "
+            f"but the input has {sizes[1]} channels"
         )
     if bias is not None:
-        _check_operands(x, bias, "bias")
-        if bias.shape != (gives,):
-            raise ValueError(f"expected a bias for {gives} channels; got one of size {tuple(bias.shape)}")
+        _check_alike(x, bias, "bias")
+        if bias[0] != (gives,):
+            raise ValueError(f"expected a bias for {gives} channels; got one of size {tuple(bias[0])}")
     if len(size) != len(stride):
         raise ValueError(f"expected an output size with {len(stride)} axes; got {tuple(size)}")
-    return gives
+    return (sizes[0], gives, *size)
 
 
 def _define_map_op(name: str, transposed: bool) -> Op:
     def allocate(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-        offsets, stride, groups, size, channels_last = args
-        channels = out_channels(x, weight, bias, offsets, stride, groups, size, transposed)
-        return empty_maps(x, (x.shape[0], channels, *size), channels_last)
+        *options, channels_last = args
+        return empty_maps(
+            x, map_sizes(transposed, kind(x), kind(weight), kind(bias), *options), channels_last
+        )
 
-    def kernel(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-        out = allocate(x, weight, bias, *args)
-        if x.numel() and out.numel():
+    @lru_cache(maxsize=1024, typed=True)  # the checks take longer than a small layer does
+    def prepare(x: Kind, weight: Kind, bias: Kind | None, *args: Any) -> tuple[Ints, Geometry | None]:
+        sizes = map_sizes(transposed, x, weight, bias, *args)
+        return sizes, geometry(*args[:3]) if all(x[0]) and all(sizes) else None
+
+    def kernel(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        offsets: Ints,
+        stride: Ints,
+        groups: int,
+        size: Ints,
+        channels_last: bool,
+    ) -> Tensor:
+        sizes, taps = prepare(
+            kind(x), kind(weight), kind(bias), tuple(offsets), tuple(stride), groups, tuple(size)
+        )
+        out = empty_maps(x, sizes, channels_last)
+        if taps is not None:
             backend = backends.select(x)
-            (backend.input_grad if transposed else backend.forward)(x, weight, bias, out, geometry(*args[:3]))
+            (backend.input_grad if transposed else backend.forward)(x, weight, bias, out, taps)
         elif bias is None:
             out.zero_()
         else:
@@ -116,8 +144,8 @@ def _define_map_op(name: str, transposed: bool) -> Op:
 def _allocate_weight_grad(
     x: Tensor, grad: Tensor, offsets: Ints, stride: Ints, groups: int
 ) -> tuple[Tensor, Tensor]:
-    taps = _count_taps(x, offsets, stride, groups)
-    _check_operands(x, grad, "gradient")
+    taps = _count_taps(x.shape, offsets, stride, groups)
+    _check_alike(kind(x), kind(grad), "gradient")
     if grad.ndim != x.ndim or grad.shape[0] != x.shape[0] or x.shape[1] % groups or grad.shape[1] % groups:
         raise ValueError(
             f"a gradient of size {tuple(grad.shape)} does not fit an input of size {tuple(x.shape)} "

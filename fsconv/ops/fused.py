@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsconv import backends
 from fsconv.backends import reference
-from fsconv.ops.bilinear import GEOMETRY, MAP_ARGUMENTS, Ints, empty_maps, geometry, out_channels
+from fsconv.ops.bilinear import GEOMETRY, MAP_ARGUMENTS, Ints, empty_maps, geometry, kind, map_sizes
 from fsconv.ops.derivatives import Gradients, conv_backward
 from fsconv.ops.registry import Op
 
@@ -20,14 +20,14 @@ MAX_WINDOW = 255  # a position is one byte
 
 def _pooled_sizes(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> tuple[int, ...]:
     offsets, stride, groups, size, _, pool = args
-    channels = out_channels(x, weight, bias, offsets, stride, groups, size)
+    batch, channels, *_ = map_sizes(False, kind(x), kind(weight), kind(bias), offsets, stride, groups, size)
     if not x.is_floating_point():
         raise TypeError(f"ReLU and max-pool need a real floating-point dtype; got {x.dtype}")
     if len(pool) != len(size) or min(pool) < 1 or math.prod(pool) > MAX_WINDOW:
         raise ValueError(f"a pool has {len(size)} axes and 1 to {MAX_WINDOW} cells; got {tuple(pool)}")
     if any(n < p for n, p in zip(size, pool, strict=True)):
         raise ValueError(f"the convolution's output, {tuple(size)}, is smaller than the pool, {tuple(pool)}")
-    return (x.shape[0], channels, *(n // p for n, p in zip(size, pool, strict=True)))
+    return (batch, channels, *(n // p for n, p in zip(size, pool, strict=True)))
 
 
 def _allocate(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
 LIBRARY = torch.library.Library("fsconv", "DEF")
@@ -55,12 +57,19 @@ class Op:
                 return op(*args)
 
         def transformed(*args: Any) -> Any:
-            return transformable.apply(*args[:count], Options(args[count:]))
+            transform = pyfunctorch.retrieve_current_functorch_interpreter()
+            if not isinstance(transform, pyfunctorch.FunctionalizeInterpreter):
+                return transformable.apply(*args[:count], Options(args[count:]))
+            # A Function cannot be functionalized, and the op mutates nothing: it passes through.
+            layer = FunctorchFunctionalizeAPI(transform)
+            inner: Any = layer.unwrap_tensors(args)
+            with layer.redispatch_to_next():
+                return layer.wrap_tensors(op(*inner))
 
         def call(*args: Any) -> Any:
             if torch.compiler.is_compiling() or not _unobserved(args[:count]):
                 return op(*args)
-            return direct(*args)
+            return direct(args)
 
         def vmap(info: Any, mapped: tuple[Any, ...], *inputs: Any) -> Any:
             return rules.vmap(call, info, mapped, *inputs[:-1], *inputs[-1])
@@ -73,7 +82,8 @@ class Op:
             setup_context=rules.setup_context,
             vmap=vmap,
         )
-        LIBRARY.impl(op, _recorded(below_autograd, rules, count), "Autograd")
+        dispatched = _recorded(below_autograd, rules, count)
+        LIBRARY.impl(op, lambda *args: dispatched(args), "Autograd")
         if hasattr(rules, "vmap"):  # this key comes first while a torch.func transform runs
             LIBRARY.impl(op, transformed, "FuncTorchDynamicLayerFrontMode")
         return call
@@ -87,7 +97,10 @@ def _function(rules: Any, **methods: Any) -> Any:
 
 
 def _recorded(run: Callable[..., Any], rules: Any, count: int) -> Callable[..., Any]:
-    """`run`, whose first `count` arguments are tensors, recorded by autograd when that is needed."""
+    """`run`, whose first `count` arguments are tensors, recorded by autograd when that is needed.
+
+    The result takes the arguments as one tuple.
+    """
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs[:-1], *inputs[-1])
@@ -97,7 +110,7 @@ def _recorded(run: Callable[..., Any], rules: Any, count: int) -> Callable[..., 
     # The Python half of `apply` only serves torch.func.
     apply = super(torch.autograd.Function, _function(rules, forward=forward)).apply
 
-    def record(*args: Any) -> Any:
+    def record(args: tuple[Any, ...]) -> Any:
         tensors = args[:count]
         if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_mode_active():
             return apply(*tensors, args[count:])
