@@ -6,19 +6,20 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from fsconv import __version__
 from fsconv.data.errors import InputError
 from fsconv.data.files import atomic
 
+if TYPE_CHECKING:  # `predict --help` reads a record, and should not wait for torch
+    import torch
+
 VERSIONS = {"model": 1, "checkpoint": 1, "fold": 1}
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, "torch.Tensor"]
 
 
 def _plain(value: Any) -> Any:
@@ -34,6 +35,9 @@ def fingerprint(*values: Any) -> str:
 
 def save(path: str | Path, kind: str, record: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
     """Write tensors or arrays, and their record, atomically."""
+    import torch
+    from safetensors.torch import save_file
+
     head = {"format": kind, "version": VERSIONS[kind], "written_by": __version__}
     metadata = {"fsconv": json.dumps({**head, **record}, default=_plain)}
     flat = {
@@ -55,7 +59,7 @@ def load(path: str | Path, kind: str, tensors: bool = True) -> tuple[dict[str, A
     if not Path(path).is_file():
         raise InputError("no such file", path)
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt" if tensors else "numpy") as file:
             record = json.loads(file.metadata()["fsconv"])
             found, version = record["format"], int(record["version"])
             content = {name: file.get_tensor(name) for name in file.keys() if tensors}  # noqa: SIM118

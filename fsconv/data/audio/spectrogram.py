@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import numpy as np
-from scipy import fft, ndimage
+import scipy  # loads its parts on first use
 
 from fsconv.data.audio.sound import Decoder, Sound
 from fsconv.data.errors import InputError
@@ -109,7 +109,7 @@ class Spectrogram:
         for channel in samples:
             frames = np.lib.stride_tricks.sliding_window_view(channel, self.size)[:: self.hop]
             with np.errstate(over="ignore"):
-                power += np.abs(fft.rfft(frames * taper)[:, self.low_bin : self.high_bin]) ** 2
+                power += np.abs(scipy.fft.rfft(frames * taper)[:, self.low_bin : self.high_bin]) ** 2
         if not np.isfinite(power).all():
             raise InputError("holds samples far too large to be sound", decoder.sound.path)
         return 10 * np.log10(power / len(samples) + 10 ** (SILENCE_DB / 10))
@@ -161,7 +161,7 @@ def _running_median(level: np.ndarray) -> np.ndarray:
     # scipy's fast median is for one dimension only, so the padded rows are laid end to end.
     reach = NEIGHBOURS // 2
     padded = np.pad(level, ((0, 0), (reach, reach)), mode="symmetric")
-    return ndimage.median_filter(padded.ravel(), NEIGHBOURS).reshape(padded.shape)[:, reach:-reach]
+    return scipy.ndimage.median_filter(padded.ravel(), NEIGHBOURS).reshape(padded.shape)[:, reach:-reach]
 
 
 BIRDSONG = Spectrogram(rate=32000, size=512, hop=256, low_bin=0, high_bin=256, noise="time", threshold_db=3)
