@@ -38,17 +38,18 @@ namespace {
 #include "forward.h"
 #include "weight_grad.h"
 #include "planes.h"
+#include "thin.h"
 #include "sparse.h"
 
 void convolve(const Convolution& problem, const Geometry& geometry, int threads) {
-  const Planes planes(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed, threads);
-  if (!problem.positions && planes.pays() && planes.convolve(problem.bias, problem.relu)) return;
+  const Thin thin(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed, threads);
+  if (!problem.positions && thin.pays() && thin.convolve(problem.bias, problem.relu)) return;
   Forward(problem, geometry, threads).run();
 }
 
 void weight_gradient(const WeightGradient& problem, const Geometry& geometry, int threads) {
-  const Planes planes(problem.x, problem.weight_out, problem.grad, geometry, false, threads);
-  if (planes.pays() && planes.weight_gradient(problem.bias_out)) return;
+  const Thin thin(problem.x, problem.weight_out, problem.grad, geometry, false, threads);
+  if (thin.pays() && thin.weight_gradient(problem.bias_out)) return;
   WeightGrad(problem, geometry, threads).run();
 }
 

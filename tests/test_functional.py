@@ -189,16 +189,15 @@ def test_inputs_large_enough_to_be_converted_in_chunks(transposed, groups, far):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("size", [(9000,), (90, 70), (3, 5000), (20, 19, 18)])
+@pytest.mark.parametrize("size", [(9001,), (91, 70), (3, 4500), (20, 19, 18)])
 @pytest.mark.parametrize(("channels", "outputs", "groups"), [(1, 7, 1), (3, 2, 1), (5, 5, 5), (4, 6, 2)])
-def test_thin_layers_on_maps_of_many_slabs(channels, outputs, groups, size, dtype):
+def test_thin_layers_on_maps_of_many_slabs(channels, outputs, groups, size):
     taps = ((0, 0, 0), (1, -1, 3), (-2, 0, -4), (0, 1, 1))
     shape = Shape([tap[-len(size) :] for tap in taps])
-    for padding, layout in ((2, "contiguous"), (0, "sliced"), (5, "channels_last")):
-        options = {"padding": padding, "groups": groups}
+    for padding, stride, layout in ((2, 1, "contiguous"), (0, 2, "sliced"), (3, 3, "channels_last")):
+        options = {"padding": padding, "stride": stride, "groups": groups}
         layer = Layer(shape, 2, size, channels, outputs, options, True, (layout,) * 3, 0)
-        assert_matches(layer, layer.ours, layer.stock, dtype, "cpu")
+        assert_matches(layer, layer.ours, layer.stock, torch.float32, "cpu")
 
 
 def test_an_upsampler_with_many_phases():

@@ -92,10 +92,10 @@ struct Case {
     out = {batch, groups, width(), 1, 1, 1};
     geometry = {std::vector<Triple>(1 + below(13)), {1, 1, 1}};
     pool = {1, 1, 1};
-    // Thin layers on larger maps are those that planes.h takes.
+    // Thin layers on larger maps are those that thin.h takes.
     const bool thin = groups * in[kChannel] * out[kChannel] <= 16;
     for (Index i = 3 - rank; i < 3; ++i) {
-      geometry.stride[i] = thin && below(4) ? 1 : pick({1, 1, 1, 2, 3});
+      geometry.stride[i] = pick({1, 1, 1, 2, 3});
       in[kDepth + i] = 1 + below(rank == 1   ? (thin ? 3000 : 90)
                                  : rank == 2 ? (thin ? 60 : 12)
                                  : thin      ? 16

@@ -1,6 +1,6 @@
 """selftest.cpp under sanitizers, on an emulated old CPU, and on emulated Arm.
 
-"wide" is AVX-512's vector width, tiles and bfloat16 pairs in baseline instructions, for machines that lack AVX-512.
+"wide" is AVX-512's vector width, tiles and bfloat16 pairs in baseline instructions, for any machine.
 """
 
 import os
