@@ -18,7 +18,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.s
 _SUBMODULES = {*_EXPORTS, "backends", "data", "models", "ops", "shapes", "training"}
 
 __all__ = sorted(_HOMES)
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

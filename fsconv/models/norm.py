@@ -1,4 +1,4 @@
-"""Batch normalisation for the gene network."""
+"""Batch normalisation for the gene and birdsong networks."""
 
 from __future__ import annotations
 
@@ -25,16 +25,17 @@ class ChannelsLastNorm1d(nn.BatchNorm1d):
         return rows.unflatten(0, (len(input), -1)).transpose(1, 2)
 
 
-def normalise_blocks(net: ShapedNet) -> ShapedNet:
-    """Put batch normalisation after each fused block of a 1D network, in place.
+def normalise_blocks(net: ShapedNet, every: int = 1) -> ShapedNet:
+    """Put batch normalisation after each `every` fused blocks, in place.
 
-    A max-pooled ReLU has a large mean, beside which two DNA sequences hardly differ once the map is
+    A max-pooled ReLU has a large mean, beside which two inputs hardly differ once the map is
     averaged. Left in, that mean takes up nearly all of each training step.
     """
     features: OrderedDict[str, nn.Module] = OrderedDict()
-    for name, layer in net.features.named_children():
+    for number, (name, layer) in enumerate(net.features.named_children(), 1):
         features[name] = layer
-        if isinstance(layer, ShapedLayer):
-            features[f"{name}_norm"] = ChannelsLastNorm1d(layer.out_channels)
+        if isinstance(layer, ShapedLayer) and number % every == 0:
+            norm = ChannelsLastNorm1d if layer.rank == 1 else nn.BatchNorm2d
+            features[f"{name}_norm"] = norm(layer.out_channels)
     net.features = nn.Sequential(features)
     return net

@@ -48,11 +48,17 @@ def birdsong_net(
     width: float = 1.0,
     dropout: float = 0.0,
     fused: bool = True,
+    bands: int | None = None,
 ) -> ShapedNet:
-    """Eight convolutions of 32 to 256 channels over (N, 1, *size), and two dense layers of 512."""
+    """Eight convolutions of 32 to 256 channels over (N, 1, *size), and two dense layers of 512.
+
+    Those weigh each cell of the last map, and take much data to learn that a call may come at any time.
+    `bands` replaces them by that map's mean over time, and its maximum in each of at most so many bands.
+    """
     convs = list(zip((32, 32, 64, 64, 128, 128, 256, 256), _BIRD_POOLS, strict=True))
+    hidden = (512, 512) if bands is None else ()
     return _build(
-        shapes, (1, *per_axis(size, 2, "size", 1)), convs, (512, 512), classes, width, dropout, fused
+        shapes, (1, *per_axis(size, 2, "size", 1)), convs, hidden, classes, width, dropout, fused, bands
     )
 
 
@@ -98,7 +104,7 @@ def _build(
     width: float,
     dropout: float,
     fused: bool,
-    bins: int | None = None,
+    parts: int | None = None,  # of the last map's first axis, to pool it into
 ) -> ShapedNet:
     channels, *size = input_size
     shrink = math.prod(pool for _, pool in convs)
@@ -126,9 +132,13 @@ def _build(
                 features[f"pool{number}"] = max_pool(pool)
 
     cells = math.prod(n // shrink for n in size)
-    if bins is not None:
-        cells = min(cells, *per_axis(bins, 1, "bins", minimum=1))
+    if parts is not None and len(size) == 1:
+        cells = min(cells, *per_axis(parts, 1, "bins", minimum=1))
         features["average"] = nn.AdaptiveAvgPool1d(cells)
+    elif parts is not None:
+        cells = min(size[0] // shrink, *per_axis(parts, 1, "bands", minimum=1))
+        features["average"] = nn.AvgPool2d((1, size[1] // shrink))
+        features["bands"] = nn.AdaptiveMaxPool2d((cells, 1))
 
     units = channels * cells
     head: list[nn.Module] = []

@@ -18,7 +18,7 @@ from fsconv.data.files import atomic
 if TYPE_CHECKING:  # `predict --help` reads a record, and should not wait for torch
     import torch
 
-VERSIONS = {"model": 1, "checkpoint": 1, "fold": 1}
+VERSIONS = {"model": 2, "checkpoint": 1, "fold": 1}
 Tensors = dict[str, "torch.Tensor"]
 
 
@@ -69,6 +69,8 @@ def load(path: str | Path, kind: str, tensors: bool = True) -> tuple[dict[str, A
         raise InputError(f"this is an fsconv {found} file, not a {kind} file", path)
     if version > VERSIONS[kind]:
         raise InputError(f"a later fsconv wrote this {kind} file (format {version}); please upgrade", path)
+    if kind == "model" and version == 1 and record.get("preset") == "birdsong":
+        record["settings"] = {**record.get("settings", {}), "head": "dense"}  # the only one that it had
     return record, content
 
 

@@ -7,6 +7,7 @@ from fsconv import Shape, models
 TALL, GAPPED = Shape.parse(".#.\n.##\n###\n##.\n.#."), Shape.parse("#.#.#####.#.#")
 SMALL = {
     "birdsong": lambda **more: models.birdsong_net([TALL] * 7 + [3], 5, (24, 17), 0.5, **more),
+    "banded birdsong": lambda **more: models.birdsong_net([TALL] * 8, 5, (40, 17), 0.25, bands=3, **more),
     "wingbeat": lambda **more: models.wingbeat_net([Shape([(0, 0), (-4, 1)])] * 8, 5, 16, 0.25, **more),
     "gene": lambda **more: models.gene_net([GAPPED, 9, 9], size=203, **more),
     "binned gene": lambda **more: models.gene_net([GAPPED, 9, 9], size=203, bins=2, **more),
@@ -53,6 +54,13 @@ def test_fused_unfused_and_masked_forms_agree(name):
     expected = outcome(unfused)
     torch.testing.assert_close(outcome(fused), expected)
     torch.testing.assert_close(outcome(models.masked_twin(fused))[:2], expected[:2])
+
+
+def test_bands_are_maxima_of_the_last_maps_mean_over_time():
+    net = models.birdsong_net([3] * 8, 5, (64, 46), 0.25, bands=4)
+    x = torch.randn(2, 1, 64, 46)
+    pooled = net.features[:8](x).mean(3).unflatten(2, (4, 2)).amax(3)
+    torch.testing.assert_close(net(x), net.head[-1](pooled.transpose(1, 2).flatten(1)))
 
 
 @pytest.mark.parametrize(

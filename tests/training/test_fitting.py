@@ -204,7 +204,7 @@ def test_foreign_damaged_and_later_model_files_are_named(fit, tmp_path):
         (lambda: bad.write_bytes(good.read_bytes()[:-9]), "damaged"),
         (lambda: save_file(tensors, bad), "not an fsconv model"),
         (lambda: save_file({}, bad, {"fsconv": json.dumps(record)}), "damaged"),
-        (lambda: save_file(tensors, bad, {"fsconv": json.dumps(record | {"version": 2})}), "upgrade"),
+        (lambda: save_file(tensors, bad, {"fsconv": json.dumps(record | {"version": 99})}), "upgrade"),
     ]:
         write()
         with pytest.raises(InputError, match=message):

@@ -162,13 +162,32 @@ def test_silent_and_short_recordings_are_kept_and_named(tmp_path):
 
 @pytest.mark.parametrize("detector", [False, True])
 def test_augmentation_keeps_windows_and_targets_together(detector):
-    preset, inputs = Birdsong(), torch.zeros(8, 1, 100, 4)
+    preset, inputs = Wingbeat(), torch.zeros(8, 1, 100, 4)
     preset.state["detector"] = detector
     for at in range(8):
         inputs[at, 0, 10 * at + 15] = 1
     changed, targets = preset.augment(inputs, torch.eye(8), np.random.default_rng(0))
     assert torch.equal(changed[:, 0, 10:90].unflatten(1, (8, 10)).amax((2, 3)) > 0, targets == 1)
     assert targets.sum() == 8 + 2 * detector and not torch.equal(changed, inputs)
+
+
+def test_a_bird_that_moves_away_sinks_into_noise_like_a_recordings(tmp_path):
+    write_sound(tmp_path / "owl/a.wav", [], 8)
+    (segment,) = read(preset := Birdsong(band=(0, 10000)), tmp_path).segments
+    recorded, inputs = preset.collate([segment.data]), torch.zeros(40, 1, 100, 46)
+    inputs[:, :, 50] = 4
+    changed, _ = preset.augment(inputs, torch.eye(40), np.random.default_rng(0))
+    peaks = changed.amax((1, 2, 3))
+    assert peaks[1::2].mean() < 0.85 * peaks[::2].mean() and peaks.min() > 2 * np.exp(-0.4)
+    assert not changed[::2, :, 10:40].any()
+    assert changed[1::2, :, 10:40].mean() == pytest.approx(recorded.mean(), rel=0.15)
+
+
+def test_a_model_of_format_1_scores_as_it_did_when_it_was_written():
+    model = training.load_model(Path(__file__).with_name("released") / "birdsong-1.safetensors")
+    window = (np.arange(model.preset.spectrogram.bins * 46).reshape(-1, 46) % 23 * 3).astype(np.uint8)
+    then = [[0.0318810, 0.0294204, 0.9004765, 0.0382222], [0.3375729, 0.2812113, 0.0376676, 0.3435482]]
+    np.testing.assert_allclose(model.scores([window, window[::-1] // 4]), then, atol=1e-5)
 
 
 def test_a_narrow_band_is_refused_before_any_file_is_read(tmp_path):

@@ -26,17 +26,15 @@ from fsconv.training.preset import Preset, Tally, Window
 from fsconv.training.presets import sound_reports as reports
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
-    from fsconv.shape import Shape
     from fsconv.training.model import Model
 
 UNIT_DB = 10  # the level that the network sees as 1
 BACKGROUND_BLOCKS = 1000  # most blocks decoded in search of background: 2 hours of bird song
 BACKGROUND_WINDOWS = 1000  # taken from them, or as many as the calls have if that is more
 THRESHOLD = 0.5
-SHIFT = 3  # most bins by which training moves a window up or down
-GAIN = 0.4  # and the logarithm of the most by which it scales the levels
+GAIN = 0.4  # the logarithm of the most by which training scales a window's levels
 
 
 @dataclass
@@ -48,6 +46,7 @@ class SoundPreset(Preset):
     window: ClassVar[int]  # frames
     radius: ClassVar[tuple[int, int]]  # of the correlation
     pick: ClassVar[Picker]
+    shift: ClassVar[int]  # most bins by which training moves a window up or down
 
     band: tuple[float, float] | None = option(
         None, "lowest and highest frequency in Hz; by default it covers those of the marked calls", low=0
@@ -75,6 +74,10 @@ class SoundPreset(Preset):
     @property
     def spectrogram(self) -> Spectrogram:
         return Spectrogram(**self.state["spectrogram"])
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.spectrogram.bins, self.window
 
     @property
     def cutoff(self) -> float:
@@ -138,11 +141,7 @@ class SoundPreset(Preset):
         return fsconv.correlation((self.collate([part])[0, 0] for part in parts), self.radius)
 
     def design(self, correlation: Any, dfmax: tuple[int, ...]) -> Any:
-        return fsconv.design_shapes(correlation, dfmax=dfmax, size=(self.spectrogram.bins, self.window))
-
-    def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
-        network = getattr(fsconv.models, f"{self.name}_net")
-        return network(shapes, outputs, (self.spectrogram.bins, self.window), self.width, self.dropout)
+        return fsconv.design_shapes(correlation, dfmax=dfmax, size=self.size)
 
     # Windows
 
@@ -167,7 +166,7 @@ class SoundPreset(Preset):
     def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Change each window's pitch and level a little. A detector also hears a quarter of them in pairs."""
         bins, changed = inputs.shape[2], inputs.new_zeros(inputs.shape)
-        for at, shift in enumerate(rng.integers(-SHIFT, SHIFT + 1, len(inputs)).tolist()):
+        for at, shift in enumerate(rng.integers(-self.shift, self.shift + 1, len(inputs)).tolist()):
             up, down, gain = max(shift, 0), max(-shift, 0), math.exp(rng.uniform(-GAIN, GAIN))
             changed[at, :, up : bins - down] = gain * inputs[at, :, down : bins - up]
         if self.state["detector"] and (pairs := len(inputs) // 4):

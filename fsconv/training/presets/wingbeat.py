@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import fsconv
 from fsconv.data.audio.spectrogram import WINGBEAT
 from fsconv.data.audio.windows import pick_tonal
 from fsconv.training.options import Recipe
 from fsconv.training.presets.sound import SoundPreset
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fsconv.shape import Shape
 
 
 @dataclass
@@ -20,6 +28,10 @@ class Wingbeat(SoundPreset):
     window = 49
     radius = (128, 32)
     pick = pick_tonal
+    shift = 3
+
+    def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
+        return fsconv.models.wingbeat_net(shapes, outputs, self.size, self.width, self.dropout)
 
 
 PRESET = Wingbeat
