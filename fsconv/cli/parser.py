@@ -116,12 +116,11 @@ def _add(parser: Any, owner: type, defaults: object = None, stages: Collection[s
         if default not in (None, (), "") and default is not False:
             shown = ",".join(map(str, default)) if isinstance(default, (tuple, list)) else default
             text += f" (default: {shown})"
-        is_switch = "bool" in str(field.type)
-        style = (
-            {"action": argparse.BooleanOptionalAction}
-            if is_switch
-            else {"metavar": _metavar(str(field.type))}
-        )
+        style: dict[str, Any] = {"metavar": _metavar(str(field.type))}
+        if "bool" in str(field.type):
+            style = {"action": argparse.BooleanOptionalAction}
+        elif "tuple[str, ...]" in str(field.type):  # given twice, it means both
+            style |= {"action": "extend", "type": lambda text: text.split(",")}
         parser.add_argument(flag(name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **style)
 
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fsconv.cli import main
+from fsconv.cli.parser import parse
 from fsconv.training.presets import NAMES
 
 SMALL = [
@@ -132,3 +133,8 @@ def test_two_processes_under_torchrun_train_the_model_that_one_does(folder):
     assert done.stdout.count("held out") == 1
     assert main([*job, "--out", "one"]) == 0
     torch.testing.assert_close(load_file("two"), load_file("one"))
+
+
+def test_folders_of_background_add_up():
+    line = "train data --preset birdsong --background wind,rain --out model --background road"
+    assert parse(line.split())["background"] == ["wind", "rain", "road"]

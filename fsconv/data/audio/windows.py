@@ -78,6 +78,7 @@ class Cutter:
         self.image, self.window, self.pick = image, window, pick
         self.calls = sorted(recording.calls, key=lambda call: (call.start, call.end, call.label))
         self.spans = np.array([self._span(call) for call in self.calls], int).reshape(-1, 2)
+        self.latest = np.maximum.accumulate(self.spans[:, 1])  # end of any call so far
         self.jitter = window // 8  # for detection, where a window's labels must hold wherever it moves
 
     def _span(self, call: Call) -> tuple[int, int]:
@@ -117,11 +118,15 @@ class Cutter:
 
     def _classes(self, start: int) -> tuple[frozenset[str], frozenset[str]]:
         """The classes that the window at `start` holds however it is jittered, and those that it may."""
-        begins, ends = self.spans.T
+        first = np.searchsorted(self.latest, start - self.jitter)
+        last = np.searchsorted(self.spans[:, 0], start + self.window + self.jitter)
+        begins, ends = self.spans[first:last].T
         inside = np.minimum(ends, start + self.window - self.jitter) - np.maximum(begins, start + self.jitter)
         near = (ends > start - self.jitter) & (begins < start + self.window + self.jitter)
         held = inside >= np.minimum(ends - begins, self.jitter)
-        sure, touched = (frozenset(self.calls[at].label for at in np.flatnonzero(m)) for m in (held, near))
+        sure, touched = (
+            frozenset(self.calls[first + at].label for at in np.flatnonzero(m)) for m in (held, near)
+        )
         return sure, touched - sure
 
     def _free_starts(self) -> np.ndarray:
