@@ -141,23 +141,31 @@ def _define_map_op(name: str, transposed: bool) -> Op:
     return Op(f"{name}({MAP_ARGUMENTS}) -> Tensor", allocate, kernel)
 
 
-def _allocate_weight_grad(
-    x: Tensor, grad: Tensor, offsets: Ints, stride: Ints, groups: int
-) -> tuple[Tensor, Tensor]:
-    taps = _count_taps(x.shape, offsets, stride, groups)
-    _check_alike(kind(x), kind(grad), "gradient")
-    if grad.ndim != x.ndim or grad.shape[0] != x.shape[0] or x.shape[1] % groups or grad.shape[1] % groups:
+def _weight_sizes(x: Kind, grad: Kind, offsets: Ints, stride: Ints, groups: int) -> tuple[int, int, int]:
+    """Checks the arguments of the weight gradient, and returns its sizes."""
+    ins, outs = tuple(x[0]), tuple(grad[0])
+    taps = _count_taps(ins, offsets, stride, groups)
+    _check_alike(x, grad, "gradient")
+    if len(outs) != len(ins) or outs[0] != ins[0] or ins[1] % groups or outs[1] % groups:
         raise ValueError(
-            f"a gradient of size {tuple(grad.shape)} does not fit an input of size {tuple(x.shape)} "
-            f"with groups={groups}"
+            f"a gradient of size {outs} does not fit an input of size {ins} with groups={groups}"
         )
-    return x.new_empty((grad.shape[1], x.shape[1] // groups, taps)), x.new_empty((grad.shape[1],))
+    return outs[1], ins[1] // groups, taps
 
 
-def _weight_grad(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    weight_out, bias_out = _allocate_weight_grad(x, grad, *args)
+_known_weight_sizes = lru_cache(maxsize=1024, typed=True)(_weight_sizes)
+
+
+def _allocate_weight_grad(x: Tensor, grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    sizes = _weight_sizes(kind(x), kind(grad), *args)
+    return x.new_empty(sizes), x.new_empty(sizes[0])
+
+
+def _weight_grad(x: Tensor, grad: Tensor, offsets: Ints, stride: Ints, groups: int) -> tuple[Tensor, Tensor]:
+    sizes = _known_weight_sizes(kind(x), kind(grad), tuple(offsets), tuple(stride), groups)
+    weight_out, bias_out = x.new_empty(*sizes), x.new_empty(sizes[0])
     if x.numel() and grad.numel():
-        backends.select(x).weight_grad(x, grad, weight_out, bias_out, geometry(*args))
+        backends.select(x).weight_grad(x, grad, weight_out, bias_out, geometry(offsets, stride, groups))
     else:
         weight_out.zero_()
         bias_out.copy_(sum_per_channel(grad))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsconv.backends.reference import sum_per_channel
 from fsconv.ops.batching import map_rule, weight_rule
 from fsconv.ops.bilinear import CONV, INPUT_GRAD, WEIGHT_GRAD
-from fsconv.ops.registry import forward_mode_active, primal
+from fsconv.ops.registry import forward_mode_active, kernels_suffice, primal
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -25,18 +25,28 @@ def _map_jvp(ctx: Any, op: Callable[..., Tensor], dx: Tensor, dw: Tensor, db: Te
     return op(dx, weight, None, *ctx.rest) + op(x, dw, db, *ctx.rest)
 
 
+def _for_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Any, ...]:
+    """The conjugates of `x` and `weight`, and how to call `conv`, `conv_input_grad` and `conv_weight_grad`."""
+    if x.is_complex():
+        x, weight = x.conj(), weight.conj()
+    if kernels_suffice(grad, x, weight):
+        return x, weight, CONV.kernel, INPUT_GRAD.kernel, WEIGHT_GRAD.kernel
+    return x, weight, conv, conv_input_grad, conv_weight_grad
+
+
 def conv_backward(
     grad: Tensor, x: Tensor, weight: Tensor, rest: tuple[Any, ...], needs: tuple[bool, ...]
 ) -> Gradients:
     """The gradients of `conv`'s input, weight and bias, as far as `needs` asks for them."""
     *geometry, _, channels_last = rest
+    x, weight, _, input_grad, weight_grad = _for_backward(grad, x, weight)
     dx = dw = db = None
     if needs[1]:  # first, so that its workspace is gone before dx is allocated
-        dw, db = conv_weight_grad(x.conj(), grad, *geometry)
+        dw, db = weight_grad(x, grad, *geometry)
     elif needs[2]:
         db = sum_per_channel(grad)
     if needs[0]:
-        dx = conv_input_grad(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last)
+        dx = input_grad(grad, weight, None, *geometry, x.shape[2:], channels_last)
     return dx, dw, db if needs[2] else None
 
 
@@ -60,11 +70,11 @@ class ShapedConvInputGrad:
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
+        x, weight, forward, _, weight_grad = _for_backward(grad, *ctx.saved_tensors)
         *geometry, _, channels_last = ctx.rest
         needs = ctx.needs_input_grad
-        dx = conv(grad, weight.conj(), None, *geometry, x.shape[2:], channels_last) if needs[0] else None
-        dw = conv_weight_grad(grad, x.conj(), *geometry)[0] if needs[1] else None
+        dx = forward(grad, weight, None, *geometry, x.shape[2:], channels_last) if needs[0] else None
+        dw = weight_grad(grad, x, *geometry)[0] if needs[1] else None
         return dx, dw, sum_per_channel(grad) if needs[2] else None, None
 
     @staticmethod

@@ -13,7 +13,7 @@ from fsconv import backends
 from fsconv.backends import reference
 from fsconv.ops.bilinear import GEOMETRY, MAP_ARGUMENTS, Ints, empty_maps, geometry, kind, map_sizes
 from fsconv.ops.derivatives import Gradients, conv_backward
-from fsconv.ops.registry import Op
+from fsconv.ops.registry import Op, kernels_suffice
 
 MAX_WINDOW = 255  # a position is one byte
 
@@ -113,9 +113,8 @@ class ShapedConvReluPool:
             reference.unpool(grad, out, positions, full, ctx.rest[-1])
             gradients = conv_backward(full, x, weight, ctx.rest[:-1], needs)
         else:
-            found = BACKWARD.overload(
-                grad, out, positions, x, weight, *ctx.rest, [needs[0], needs[1] or needs[2]]
-            )
+            run = BACKWARD.kernel if kernels_suffice(grad, out, positions, x, weight) else BACKWARD.overload
+            found = run(grad, out, positions, x, weight, *ctx.rest, [needs[0], needs[1] or needs[2]])
             gradients = tuple(g if needed else None for g, needed in zip(found, needs, strict=False))
         return *gradients, None
 

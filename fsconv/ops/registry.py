@@ -125,6 +125,12 @@ def _with_forward_mode(jvp: Callable[..., Any], *args: Any) -> Any:
         return jvp(*args)
 
 
+def kernels_suffice(*tensors: Tensor) -> bool:
+    """Whether a backward pass may call ops' kernels on these itself: nothing records or watches it."""
+    recording = torch.is_grad_enabled() or forward_mode_active() or torch.compiler.is_compiling()
+    return not recording and _unobserved(tensors)
+
+
 def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
     if (
