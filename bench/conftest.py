@@ -17,7 +17,7 @@ LONG_ROUND = 4  # seconds; a round that long evens out its own noise, and is tim
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seed", type=int, default=2, help="of the random layers")
+    parser.addoption("--seed", type=int, default=21, help="of the random layers")
     parser.addoption("--seconds", type=float, default=0.6, help="to spend on a case, beyond its 3 rounds")
 
 
