@@ -119,20 +119,30 @@ struct PlaneGradientTile {
     const float* x[kTerms];
     FSCONV_UNROLL
     for (int i = 0; i < kTerms; ++i) x[i] = block.x + terms[i].shift;
-    Vec sums[kTerms][kPlanes] = {};
-    for (Index at = 0; at < length; at += kLanes) {
-      // The operand with fewer vectors waits in registers.
+    alignas(64) float totals[kTerms][kPlanes][kLanes] = {};
+    for (Index first = 0; first < length; first += kChainSteps * kLanes) {
+      asm volatile("" : : "r"(totals) : "memory");  // the totals stay in memory, and the sums in registers
+      Vec sums[kTerms][kPlanes] = {};
+      for (Index at = first; at < std::min(length, first + kChainSteps * kLanes); at += kLanes) {
+        // The operand with fewer vectors waits in registers.
+        FSCONV_UNROLL
+        for (int k = 0; k < kTerms * kPlanes; ++k) {
+          const int i = kTerms > kPlanes ? k / kPlanes : k % kTerms;
+          const int j = kTerms > kPlanes ? k % kPlanes : k / kTerms;
+          sums[i][j] += load(x[i] + at) * load(grad[j] + at);
+        }
+      }
       FSCONV_UNROLL
-      for (int k = 0; k < kTerms * kPlanes; ++k) {
-        const int i = kTerms > kPlanes ? k / kPlanes : k % kTerms;
-        const int j = kTerms > kPlanes ? k % kPlanes : k / kTerms;
-        sums[i][j] += load(x[i] + at) * load(grad[j] + at);
+      for (int i = 0; i < kTerms; ++i) {
+        FSCONV_UNROLL
+        for (int j = 0; j < kPlanes; ++j) store(totals[i][j], load(totals[i][j]) + sums[i][j]);
       }
     }
     FSCONV_UNROLL
     for (int i = 0; i < kTerms; ++i) {
       FSCONV_UNROLL
-      for (int j = 0; j < kPlanes; ++j) out[j * block.weights + terms[i].weight] += sum_lanes(sums[i][j]);
+      for (int j = 0; j < kPlanes; ++j)
+        out[j * block.weights + terms[i].weight] += sum_lanes(load(totals[i][j]));
     }
   }
 };
