@@ -7,7 +7,13 @@ from torch import Tensor
 
 from fsconv.backends.geometry import Geometry, Ints
 
-_C = import_module("fsconv._C")  # after torch, so that it shares torch's OpenMP threads
+try:
+    _C = import_module("fsconv._C")  # after torch, so that it shares torch's OpenMP threads
+except ModuleNotFoundError:
+    raise ImportError(
+        "fsconv was imported from a clone in which its C++ kernels are not built: "
+        "run `pip install -e .` there, or start Python in another folder"
+    ) from None
 
 instruction_set = _C.instruction_set
 instruction_sets = _C.instruction_sets

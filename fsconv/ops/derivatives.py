@@ -26,7 +26,7 @@ def _map_jvp(ctx: Any, op: Callable[..., Tensor], dx: Tensor, dw: Tensor, db: Te
 
 
 def _for_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Any, ...]:
-    """The conjugates of `x` and `weight`, and how to call `conv`, `conv_input_grad` and `conv_weight_grad`."""
+    """`x` and `weight` conjugated, and how to call `conv`, `conv_input_grad` and `conv_weight_grad`."""
     if x.is_complex():
         x, weight = x.conj(), weight.conj()
     if kernels_suffice(grad, x, weight):
