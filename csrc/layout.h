@@ -180,18 +180,28 @@ struct Strided {
   FSCONV_INLINE const float* operator[](int i) const { return first + i * step; }
 };
 
+template <Lanes kKind>
+FSCONV_INLINE Vec add_product(Vec sum, const float* a, const float* b) {
+  if constexpr (kKind == Lanes::pairs) return add_pairs(sum, a, b);
+  return sum + (kKind == Lanes::outputs ? splat(*a) : load(a)) * load(b);
+}
+
 // sums[i][j] += (row i of the input) * (vector j at `b`). The operand with fewer vectors waits in registers.
 template <int kRows, int kVectors, Lanes kKind, class Row>
 FSCONV_INLINE void multiply_add(Vec (&sums)[kRows][kVectors], const Row& row, const float* b) {
-  constexpr bool kByRows = (kKind == Lanes::outputs || kKind == Lanes::pairs) && kRows > kVectors;
-  FSCONV_UNROLL
-  for (int k = 0; k < kRows * kVectors; ++k) {
-    const int i = kByRows ? k / kVectors : k % kRows, j = kByRows ? k % kVectors : k / kRows;
-    if constexpr (kKind == Lanes::pairs) {
-      sums[i][j] = add_pairs(sums[i][j], row[i], b + j * kLanes);
-    } else {
-      sums[i][j] +=
-          (kKind == Lanes::outputs ? splat(*row[i]) : load(row[i] + j * kLanes)) * load(b + j * kLanes);
+  constexpr bool kScalar = kKind == Lanes::outputs || kKind == Lanes::pairs;
+  if constexpr (kScalar && kRows > kVectors) {
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = add_product<kKind>(sums[i][j], row[i], b + j * kLanes);
+    }
+  } else {
+    FSCONV_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      FSCONV_UNROLL
+      for (int i = 0; i < kRows; ++i)
+        sums[i][j] = add_product<kKind>(sums[i][j], row[i] + (kScalar ? 0 : j * kLanes), b + j * kLanes);
     }
   }
 }
