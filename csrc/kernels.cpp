@@ -42,8 +42,10 @@ namespace {
 #include "sparse.h"
 
 void convolve(const Convolution& problem, const Geometry& geometry, int threads) {
-  const Thin thin(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed, threads);
-  if (!problem.positions && thin.pays() && thin.convolve(problem.bias, problem.relu)) return;
+  if (!problem.positions) {  // only the tiles of pixels can pool
+    const Thin thin(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed, threads);
+    if (thin.pays() && thin.convolve(problem.bias, problem.relu)) return;
+  }
   Forward(problem, geometry, threads).run();
 }
 

@@ -39,7 +39,7 @@ const Kernels* kernels;
 // Asked on every call: a forked DataLoader worker has one thread, and would hang on its parent's pool.
 int threads() { return std::clamp(torch->get_num_threads().cast<int>(), 1, kMaxThreads); }
 
-// pybind11's own calls and casts would double the cost of reading a tensor.
+// pybind11's own calls and casts cost enough to show in a small call.
 py::object ask(py::handle method, py::handle self) {
   PyObject* const answer = PyObject_CallOneArg(method.ptr(), self.ptr());
   if (!answer) throw py::error_already_set();

@@ -35,6 +35,17 @@ FSCONV_INLINE float sum_lanes(Vec value) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
+// Zero times an infinity or a NaN is NaN.
+bool all_finite(const float* values, Index count) {
+  Vec even{}, odd{};
+  float rest = 0;
+  Index i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes)
+    even += load(values + i) * 0.0f, odd += load(values + i + kLanes) * 0.0f;
+  for (; i < count; ++i) rest += values[i] * 0.0f;
+  return sum_lanes(even + odd) + rest == 0;
+}
+
 // The yardstick of the benchmarks: multiply-adds that touch no memory.
 double burn(Index rounds, int threads) {
   std::vector<float> sinks(threads, 0.5f);

@@ -99,15 +99,6 @@ SparseKernels sparse_kernels(Index taps) {
   return {SparseTile<kTaps>::weights, SparseTile<kTaps>::inputs};
 }
 
-bool all_finite(const float* values, Index count) {
-  Vec zeros[2] = {};
-  for (Index i = 0; i + kLine <= count; i += kLine) {
-    FSCONV_UNROLL
-    for (int j = 0; j < kLineVectors; ++j) zeros[j % 2] += load(values + i + j * kLanes) * 0.0f;
-  }
-  return sum_lanes(zeros[0] + zeros[1]) == 0;
-}
-
 // An image's input, or its gradient, for one line of channels, with room for every tap of every output.
 struct Plane {
   Triple before{}, size, stride;

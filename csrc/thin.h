@@ -47,7 +47,7 @@ class Thin {
     float* const weights = scratch.zeros(groups() * outputs * (terms_ + 1));
     float* const biases = weights + weight_.elements();
     copy(dense(weights, weight_), weight_);
-    if (!finite(weights, biases)) return false;
+    if (!all_finite(weights, weight_.elements())) return false;
     if (bias) copy(dense(biases, bias), bias);
 
     std::vector<Worker> workers(threads_);
@@ -84,7 +84,7 @@ class Thin {
     });
     add_copies(sums.data(), size, copies, size);
     std::vector<float> rounded(sums.begin(), sums.begin() + size);
-    if (!finite(rounded.data(), rounded.data() + size)) return false;
+    if (!all_finite(rounded.data(), size)) return false;
     copy(weight_, dense(rounded.data(), weight_));
     copy(bias_out, dense(rounded.data() + weight_.elements(), bias_out));
     return true;
@@ -115,10 +115,6 @@ class Thin {
     View view{data, Dtype::f32, like.size, {}};
     for (Index axis = kAxes - 1, step = 1; axis >= 0; step *= like.size[axis--]) view.stride[axis] = step;
     return view;
-  }
-
-  static bool finite(const float* begin, const float* end) {
-    return std::all_of(begin, end, [](float value) { return std::isfinite(value); });
   }
 
   static bool planar(const View& maps) { return maps.stride[kWidth] == 1; }
