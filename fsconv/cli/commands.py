@@ -77,8 +77,8 @@ def evaluate(out: str, **arguments: Any) -> None:
 
 def predict(out: str, **arguments: Any) -> None:
     done = training.predict(out=out, **arguments)
-    for path, cause in done.skipped:
-        _show(f"skipped {path}: {cause}")
+    for omission in done.omissions:
+        _show(f"skipped {omission}")
     files = counted(done.files - len(done.skipped), "file")
     if done.skipped:
         files += f" ({len(done.skipped)} skipped)"

@@ -6,12 +6,14 @@ import hashlib
 import mmap
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+from fsconv.data.omissions import Omission
 
 # softmax: one class of many. logit: one score, for the second of two classes. multilabel: a score a class.
 Output = Literal["softmax", "logit", "multilabel"]
@@ -47,6 +49,14 @@ class ArrayCache:
         return np.ndarray(shape, dtype, self._map, offset)
 
 
+class Span(NamedTuple):
+    """The half-open stretch of a source, such as a chromosome, that a segment was cut from."""
+
+    source: Hashable
+    start: float
+    end: float
+
+
 @dataclass(eq=False, slots=True)
 class Segment:
     """One labelled thing: a phrase, a recording, a sequence, a photograph. The network sees its windows."""
@@ -59,6 +69,8 @@ class Segment:
     info: Any  # whatever else the preset needs
     digest: bytes  # of the array
     identity: bytes  # shared by copies, which stay in one fold; the digest, unless the preset knows better
+    links: list[tuple[str, Hashable]]  # (reason, key): segments that share one stay in one fold
+    span: Span | None  # segments whose spans overlap stay in one fold
     _cache: ArrayCache = field(repr=False)
     _index: int
 
@@ -68,12 +80,15 @@ class Segment:
 
 
 class Dataset:
-    """What a preset reads. It adds segments, and may set `output`, `classes`, `notes` and `info`."""
+    """What a preset reads. It adds segments, tables and omissions, and may set the other attributes."""
 
-    def __init__(self, cache: str | Path | None = None):
+    def __init__(self, cache: str | Path | None = None, group_by: str | None = None):
+        self.group_by = group_by  # the value of --group
         self.segments: list[Segment] = []
         self.output: Output = "softmax"
         self.classes: list[str] = []  # left empty, the sorted labels
+        self.tables: list[Path] = []  # every file that labels were read from
+        self.omissions: list[Omission] = []  # all that was given and is not used
         self.notes: list[str] = []  # shown to the user and kept in reports
         self.info: dict[str, Any] = {}
         self._cache = ArrayCache(cache)
@@ -88,6 +103,8 @@ class Dataset:
         path: Path | None = None,
         columns: Mapping[str, str] | None = None,
         info: Any = None,
+        links: Iterable[tuple[str, Hashable]] = (),
+        span: Span | None = None,
     ) -> Segment:
         """Cache `data`, which must not depend on other segments. With no group, it is a group of its own."""
         digest = digest_of(data)
@@ -100,6 +117,8 @@ class Dataset:
             info,
             digest,
             digest,
+            list(links),
+            span,
             self._cache,
             self._cache.add(data),
         )

@@ -18,6 +18,7 @@ from fsconv import __version__
 from fsconv.data.classes import refuse_lookalikes
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
+from fsconv.data.groups import regroup
 from fsconv.data.progress import counted, say
 from fsconv.shape import Shape
 from fsconv.training import store
@@ -28,7 +29,6 @@ from fsconv.training.options import Run
 from fsconv.training.plan import Plan
 from fsconv.training.preset import Preset
 from fsconv.training.processes import choose_device, world
-from fsconv.training.splits import regroup
 
 MAX_CLASSES = 5000
 Paths = str | Path | Sequence[str | Path]
@@ -70,7 +70,7 @@ class Corpus:
         if run.cache is not None:
             cache = Path(run.cache)
             cache.mkdir(parents=True, exist_ok=True)
-        self.plan, self.preset, data = plan, plan.preset(), Dataset(cache)
+        self.plan, self.preset, data = plan, plan.preset(), Dataset(cache, run.group)
         self.device = self.preset.state["_device"] = choose_device(run.device)
         self.preset.read(paths, data)
         self.data, self.segments, unit = data, data.segments, self.preset.unit
@@ -86,10 +86,8 @@ class Corpus:
             refuse_lookalikes(data.classes)
         if labelled and len(counts) < (1 if data.output == "multilabel" else 2):
             raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
-        if joined := regroup(data.segments, run.group):
-            data.notes.append(
-                f"Identical {unit}s stay together, which joins {counted(joined, 'group')} to others."
-            )
+        for reason, merges in regroup(data.segments, run.group).items():
+            data.notes.append(f"Joined {counted(merges, 'group')} to others, for {reason}.")
         groups = len({segment.group for segment in data.segments})
         spread = Counter(label for label, _ in {(x, s.group) for s in data.segments for x in s.labels})
         if labelled and (lone := sorted(label for label, n in spread.items() if n == 1)):
@@ -102,6 +100,8 @@ class Corpus:
         say("read {} of {}, in {}".format(*sizes))
         for note in data.notes:
             say(f"note: {note}")
+        for omission in data.omissions:
+            say(f"left out {omission}")
 
     def preset_for(self, plan: Plan) -> Preset:
         return _carry_over(self.preset, self.plan, plan, "fit", "net", "predict")

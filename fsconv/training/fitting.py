@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
             drop_checkpoints(checkpoint)
             raise InputError(f"training diverged at --lr {plan.recipe.lr:g}; try a lower one")
         model.training["notes"] = corpus.data.notes
+        model.training["omissions"] = [asdict(omission) for omission in corpus.data.omissions]
         model.training["held_out"] = _measure(model, corpus, held) if held else None
         if world()[0] == 0:
             model.save(out)

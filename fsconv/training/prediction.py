@@ -7,12 +7,13 @@ import io
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, is_gzipped
+from fsconv.data.omissions import Omission
 from fsconv.data.progress import counted, progress, quietly, say
 from fsconv.data.table import TableWriter, write_table
 from fsconv.training.corpus import Paths, as_paths, writable
@@ -38,6 +39,7 @@ class Predicted:
     files: int  # the skipped ones included
     rows: int
     skipped: list[tuple[str, str]]  # (path, cause)
+    omissions: list[Omission]  # those files, and the parts of others that were left out
     windows: int  # scored by this call
     seconds: float  # of reading, scoring and writing
 
@@ -78,11 +80,14 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     if len(skipped) == len(files):
         path, cause = skipped[0]
         raise InputError(cause + " (and no other file could be read)" * (len(files) > 1), path)
-    if skipped:
-        write_table(_skipped_list(out), ["path", "cause"], skipped)
+    omissions = [Omission(path, cause) for path, cause in skipped] + job.omissions
+    if omissions:
+        write_table(_skipped_list(out), ["path", "cause", "start", "end", "records"], map(astuple, omissions))
     else:
         _skipped_list(out).unlink(missing_ok=True)
-    return Predicted(len(files), journal.mark.rows, skipped, job.windows, time.perf_counter() - start)
+    return Predicted(
+        len(files), journal.mark.rows, skipped, omissions, job.windows, time.perf_counter() - start
+    )
 
 
 def _skipped_list(out: Path) -> Path:
@@ -113,6 +118,7 @@ class _Job:
     def __init__(self, model: Model, files: Sequence[Path], sizes: Sequence[int], journal: Journal):
         self.model, self.files, self.sizes, self.journal = model, files, sizes, journal
         self.windows = 0
+        self.omissions: list[Omission] = []
 
     def run(self, writer: TableWriter) -> None:
         preset, journal, first = self.model.preset, self.journal, self.journal.mark.files
@@ -126,6 +132,9 @@ class _Job:
                 tally = Tally(before.rows, copy.deepcopy(before.carry))
                 try:
                     for row in preset.rows(self.model, path, own, tally):
+                        if isinstance(row, Omission):
+                            self.omissions.append(row)
+                            continue
                         writer.write(row)
                         tally.rows += 1
                     _drain(own)
@@ -172,6 +181,9 @@ class _Job:
                 return
             if isinstance(tag, InputError):
                 raise tag
+            if isinstance(tag, Omission):
+                self.omissions.append(tag)
+                continue
             if isinstance(tag, _Known):
                 tag, scores = tag.tag, self.journal.recall()
             elif scores is not None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from fsconv.data.dataset import Dataset, Output, Segment
+from fsconv.data.omissions import Omission
 from fsconv.training.options import Recipe
 
 if TYPE_CHECKING:
@@ -130,7 +131,11 @@ class Preset:
         raise NotImplementedError
 
     def scan(self, path: Path) -> Iterator[tuple[Any, np.ndarray | None]]:
-        """Stream (tag, example) in constant memory. A tag is anything; a None example gets None scores."""
+        """Stream (tag, example) in constant memory. A tag is anything; a None example gets None scores.
+
+        `(Omission(...), None)` reports a part that cannot be scanned, and does not reach `rows`.
+        An InputError gives the whole file up.
+        """
         raise NotImplementedError
 
     def count(self, path: Path) -> int | None:
@@ -139,8 +144,8 @@ class Preset:
 
     def rows(
         self, model: Model, path: Path, scored: Iterator[tuple[Any, Any]], tally: Tally
-    ) -> Iterator[Sequence[object]]:
-        """Output rows for one file, from its (tag, probabilities (classes,)) in `scan`'s order."""
+    ) -> Iterator[Sequence[object] | Omission]:
+        """Output rows and omissions of a file, from its (tag, probabilities (classes,)) in `scan`'s order."""
         raise NotImplementedError
 
     # Evaluation beyond the standard figures

@@ -8,52 +8,14 @@ from itertools import compress
 
 import numpy as np
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from fsconv.data.dataset import Segment
-from fsconv.data.errors import InputError
-from fsconv.data.table import column_key
-
-
-def regroup(segments: Sequence[Segment], by: str | None) -> int:
-    """Set each segment's group from a column, its folder or its file; None keeps the preset's choice.
-
-    Groups that share an identical segment are then joined, since a copy on the other side of a split would
-    count as a right answer. Returns the number of groups that this removed.
-    """
-    names = [segment.group if by is None else _group(segment, by) for segment in segments]
-    own, copies = _numbered(names), _numbered([segment.identity for segment in segments])
-    groups = own.max() + 1
-    links = coo_array((np.ones(len(own)), (own, groups + copies)), shape=(groups + len(own),) * 2)
-    first: dict[int, str] = {}
-    for segment, name, joined in zip(segments, names, connected_components(links)[1][own], strict=True):
-        segment.group = first.setdefault(joined, name)
-    return int(groups) - len(first)
-
-
-def _group(segment: Segment, by: str) -> str:
-    for key in (by, column_key(by)):
-        if key in segment.columns:
-            if not segment.columns[key]:
-                raise InputError(f"--group {by}: {segment.name} has an empty cell in that column")
-            return segment.columns[key]
-    if by in ("folder", "file") and segment.path is not None:
-        path = segment.path.absolute()
-        return str(path.parent if by == "folder" else path)
-    if not segment.labels and not segment.columns:  # background, which no table describes
-        return segment.group
-    choices = ", ".join([*segment.columns, "folder", "file"])
-    raise InputError(f"--group {by}: {segment.name} has no such column; choose from {choices}")
-
-
-def _numbered(values: Sequence[object]) -> np.ndarray:
-    numbers: dict[object, int] = {}
-    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
 
 
 def group_numbers(segments: Sequence[Segment]) -> np.ndarray:
     """Each segment's group as 0, 1, ... in order of appearance."""
-    return _numbered([segment.group for segment in segments])
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(segment.group, len(numbers)) for segment in segments])
 
 
 def assign(segments: Sequence[Segment], shares: Sequence[float], seed: int) -> np.ndarray:

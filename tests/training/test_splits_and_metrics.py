@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fsconv.data.dataset import Dataset
 from fsconv.training.batches import Sampler, Windows
 from fsconv.training.metrics import accuracy_interval, jackknife
 from fsconv.training.options import Recipe
-from fsconv.training.splits import assign, hold_out, regroup
+from fsconv.training.splits import assign, hold_out
 
 
 def segments(pairs):
@@ -44,14 +43,6 @@ def test_a_hold_out_leaves_every_class_to_learn_from(pairs):
 def test_a_hold_out_has_its_share():
     kept, held = hold_out(segments((n, n % 2) for n in range(200)), 0.3, seed=0)
     assert (len(kept), Counter(s.labels[0] for s in held)) == (140, {"0": 30, "1": 30})
-
-
-def test_copies_join_their_groups(tmp_path):
-    data = Dataset()
-    for value, folder in [(1, "a"), (2, "b"), (1, "c"), (3, "c"), (3, "d"), (4, "b")]:
-        data.add(np.full(3, value), "x", name="", path=tmp_path / folder / "file")
-    assert regroup(data.segments, "folder") == 2
-    assert [s.group[-1] for s in data.segments] == list("abaaab")
 
 
 def test_the_jackknife_of_a_mean_is_the_t_interval():

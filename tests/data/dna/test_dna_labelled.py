@@ -8,7 +8,8 @@ from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.kmers import looks_stranded
 from fsconv.data.dna.labelled import order_classes, read_labelled
 from fsconv.data.errors import InputError
-from fsconv.training.splits import assign, regroup
+from fsconv.data.groups import regroup
+from fsconv.training.splits import assign
 
 GENOME = {
     "genome.fa": "".join(
@@ -103,7 +104,7 @@ def test_a_chromosome_is_one_group_however_it_is_spelt(tmp_path):
 
 def test_a_repeat_does_not_tie_two_chromosomes_together(tmp_path):
     data = load(tmp_path, {"a.csv": "chrom,label,sequence\n1,a,AAC\n1,a,AAC\n2,a,GTT\n2,b,GG\n"})
-    assert regroup(data.segments, None) == 0
+    assert not regroup(data.segments, None)
     assert [segment.group for segment in data.segments] == ["1", "1", "2"]
     assert "Left out 1 sequences" in data.notes[0]
 
