@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fsconv.data.classes import LABEL_FILES, refuse_splits
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
+from fsconv.data.labels import LABEL_FILES, refuse_splits
 from fsconv.data.table import Row, read_table
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp")

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from fsconv import __version__
-from fsconv.data.classes import refuse_lookalikes
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
+from fsconv.data.labels import refuse_lookalikes
 from fsconv.data.progress import counted, say
 from fsconv.shape import Shape
 from fsconv.training import store

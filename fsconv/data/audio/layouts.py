@@ -8,9 +8,9 @@ from pathlib import Path
 from fsconv.data.audio.annotations import has_times, read_labels, reader_for
 from fsconv.data.audio.sound import SUFFIXES
 from fsconv.data.audio.survey import Call, Survey
-from fsconv.data.classes import LABEL_FILES, refuse_splits
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
+from fsconv.data.labels import LABEL_FILES, refuse_splits
 
 TABLES = (".txt", ".tsv", ".csv")
 MAX_ERRORS = 10  # bad files named at once

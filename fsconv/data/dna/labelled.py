@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fsconv.data.classes import refuse_splits
 from fsconv.data.dataset import Dataset, Segment, digest_of
 from fsconv.data.dna.bases import reverse_complement
 from fsconv.data.dna.genome import Genome
@@ -16,6 +15,7 @@ from fsconv.data.dna.record import OK, Record, contig_key
 from fsconv.data.dna.source import BED, FASTA, SITES, SUFFIXES, check_sites, read_records
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
+from fsconv.data.labels import refuse_splits
 from fsconv.data.progress import progress
 
 MAX_CLASSES = 1000
