@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import io
 import json
 import os
 import uuid
@@ -14,14 +15,17 @@ from typing import Any, TextIO
 
 from fsconv.data.errors import InputError
 
+GZIP_MAGIC = b"\x1f\x8b"
+
 
 def suffix(path: Path) -> str:
     """The lower-case ending that tells the format: `.fa` for `Reads.FA.gz`."""
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".bgz")).suffix
 
 
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() in (".gz", ".bgz")
+def is_gzipped(file: io.BufferedReader) -> bool:
+    """Whether a file that was just opened holds gzip data, whatever its name. Nothing is consumed."""
+    return file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC)
 
 
 def find_files(inputs: Iterable[str | Path], suffixes: Collection[str]) -> list[Path]:
@@ -52,11 +56,12 @@ def _walk(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> It
 
 @contextmanager
 def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
-    """Open UTF-8 text, gzipped if its name says so. A failure to read it becomes an `InputError`."""
-    opener = gzip.open if is_gzipped(path) else open
+    """Open UTF-8 text, gzipped or not. A failure to read it becomes an `InputError`."""
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
-            yield file
+        with open(path, "rb") as stored:
+            data = gzip.GzipFile(fileobj=stored) if is_gzipped(stored) else stored
+            with io.TextIOWrapper(data, encoding="utf-8-sig", errors=errors) as file:
+                yield file
     except UnicodeDecodeError:
         raise InputError("this is not UTF-8 text; save it as UTF-8", path) from None
     except (OSError, EOFError, zlib.error) as error:

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -20,6 +20,9 @@ SEPARATORS = "\t,;|"
 HEADER_WITHIN = 50  # lines of titles and comments that may stand above the header
 MAX_CELL = 2**28  # characters; a cell may hold a whole sequence
 Columns = Mapping[str, Sequence[str]]
+
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # the mark is decimal, or sets off thousands
+_DECIMAL = re.compile(r"[+-]?\d*([.,])\d+")
 
 
 def column_key(name: str) -> str:
@@ -34,6 +37,8 @@ class Row:
     cells: dict[str, str]
     path: Path
     line: int
+    separator: str = "\t"
+    decimal_marks: frozenset[str] = frozenset()  # those that the table's numbers are seen to use
 
     def __getitem__(self, name: str) -> str:
         """The cell's text; an empty cell is an error."""
@@ -49,10 +54,12 @@ class Row:
         return self.cells.get(name, "")
 
     def number(self, name: str) -> float:
-        """The cell as a finite number. A decimal comma is read, unless it could mark thousands."""
+        """The cell as a finite number, with a decimal point or a decimal comma."""
         text = self[name]
-        if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
-            raise self.error(f"the {name} {text!r} is ambiguous; write it with a decimal point and no comma")
+        grouped = _GROUPED.fullmatch(text)
+        if grouped and not self._is_decimal_mark(grouped[1]):
+            cause = f"the {name} {text!r} is ambiguous"
+            raise self.error(f"{cause}; write all numbers with a decimal point and no thousands mark")
         try:
             value = float(text.replace(",", "."))
         except ValueError:
@@ -61,8 +68,24 @@ class Row:
             raise self.error(f"the {name} {text!r} is not a number")
         return value
 
+    def _is_decimal_mark(self, mark: str) -> bool:
+        if mark == ".":
+            return self.decimal_marks != {","}
+        if self.decimal_marks:
+            return self.decimal_marks == {","}
+        return self.separator == ";"  # which spreadsheets choose where the comma is decimal
+
     def error(self, cause: str) -> InputError:
         return InputError(cause, self.path, self.line)
+
+
+def with_decimal_marks(rows: Iterable[Row], numbers: Iterable[str]) -> list[Row]:
+    """The rows, told which decimal mark the columns `numbers` use: `0,5` shows what `3,125` means."""
+    rows = list(rows)
+    cells = {row.get(name) for name in numbers for row in rows}
+    decimals = (_DECIMAL.fullmatch(cell) for cell in cells if not _GROUPED.fullmatch(cell))
+    marks = frozenset(decimal[1] for decimal in decimals if decimal)
+    return [replace(row, decimal_marks=marks) for row in rows]
 
 
 def read_table(path: str | Path, required: Columns, optional: Columns | None = None) -> Iterator[Row]:
@@ -82,27 +105,59 @@ def read_table(path: str | Path, required: Columns, optional: Columns | None = N
                 if keys.count(key) > 1:
                     raise InputError(f"two columns are named {key!r}", path, above)
                 index[name] = keys.index(key)
-        reader = _reader(file, separator)
-        line = above + 1
-        try:
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                if any(cells[len(keys) :]):
-                    cause = f"{len(cells)} cells under {len(keys)} columns; quote any cell with {separator!r}"
-                    raise InputError(cause, path, line)
-                if any(cells) and not all(
-                    column_key(c[:200]) == k for c, k in zip(cells, keys, strict=False)
-                ):
-                    cells += [""] * (len(keys) - len(cells))
-                    yield Row({name: cells[at] for name, at in index.items()}, path, line)
-                line = above + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f"a quote is misplaced or not closed ({error})", path, line) from None
+        for line, cells in split_rows(file, separator, path, first_line=above + 1):
+            if any(cells[len(keys) :]):
+                cause = f"{len(cells)} cells under {len(keys)} columns"
+                raise InputError(f"{cause}; a cell holds a {separator!r}, or a quote is missing", path, line)
+            repeats_header = all(
+                column_key(cell[:200]) == key for cell, key in zip(cells, keys, strict=False)
+            )
+            if not repeats_header:
+                cells += [""] * (len(keys) - len(cells))
+                yield Row({name: cells[at] for name, at in index.items()}, path, line, separator)
 
 
-def _reader(lines: Iterable[str], separator: str) -> csv._reader:  # type: ignore[name-defined]
+def read_header(path: Path, required: Columns) -> list[str]:
+    """The `column_key` of each column of the table that `read_table` would read."""
+    with open_text(path) as file:
+        return _find_header(file, path, required)[2]
+
+
+def split_rows(
+    lines: Iterable[str], separator: str, path: Path, first_line: int = 1
+) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cells of each row that is not empty.
+
+    Between tabs, a row is one line and a quote is an ordinary character, as Raven and Audacity write it.
+    Only a pair around a whole cell, which R and spreadsheets add, is removed.
+    """
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
     # Strict, or an unclosed quote would swallow the rows after it.
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for cells in reader:
+            if any(_holds_rows(cell, separator, len(cells)) for cell in cells):
+                raise csv.Error("its cell runs over the rows below")
+            cells = [_unquoted(cell) if separator == "\t" else cell.strip() for cell in cells]
+            if any(cells):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(f"a quote is misplaced or not closed ({error})", path, line) from None
+
+
+def _unquoted(cell: str) -> str:
+    cell = cell.strip()
+    inside = cell[1:-1]
+    if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inside.replace('""', ""):
+        return inside.replace('""', '"').strip()
+    return cell
+
+
+def _holds_rows(cell: str, separator: str, columns: int) -> bool:
+    """Whether a cell has a whole row after a line break, as when two ditto marks pair up as quotes."""
+    return "\n" in cell and cell.partition("\n")[2].count(separator) >= columns - 1 > 0
 
 
 def _match(keys: Sequence[str], name: str, spellings: Sequence[str]) -> str | None:
@@ -115,8 +170,8 @@ def _find_header(file: TextIO, path: Path, required: Columns) -> tuple[int, str,
     for line, text in enumerate(itertools.islice(file, HEADER_WITHIN), 1):
         for separator in sorted(SEPARATORS, key=text.count, reverse=True):
             try:
-                names: list[str] = next(_reader([text], separator), [])
-            except csv.Error:
+                _, names = next(split_rows([text], separator, path))
+            except (InputError, StopIteration):
                 continue
             keys = [column_key(name[:200]) for name in names]
             missing = [name for name, other in required.items() if _match(keys, name, other) is None]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fsconv.data.errors import InputError
-from fsconv.data.files import find_files, is_gzipped
+from fsconv.data.files import find_files, suffix
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import counted, progress, quietly, say
 from fsconv.data.table import TableWriter, write_table
@@ -51,7 +51,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     """
     run, out, given = take(Prediction, options), Path(out), as_paths(inputs)
     writable(out, folder=False)
-    if is_gzipped(out):
+    if suffix(out) != out.suffix.lower():
         raise InputError(f"the table is written as plain text; leave out the {out.suffix}", out)
     loaded = load_model(model, run.device, **options)
     loaded.combine = run.combine

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fsconv.data.dataset import ArrayCache
 from fsconv.data.errors import InputError
 from fsconv.data.files import atomic, find_files
-from fsconv.data.table import read_table, write_table
+from fsconv.data.table import read_table, with_decimal_marks, write_table
 
 CLEAN = "path,label,start\na.wav,wren,0.5\nb.wav,crow,12\n"
 
@@ -37,6 +37,44 @@ def read(path, content):
 )
 def test_tables_as_people_save_them(tmp_path, content):
     assert read(tmp_path / "t.csv", content) == [("a.wav", "wren", 0.5), ("b.wav", "crow", 12)]
+
+
+@pytest.mark.parametrize("notes", [['"', '"'], ['"kewick" call', ""], ['"far', 'near"'], ['"a ""b"""', '""']])
+def test_a_quote_between_tabs_hides_no_row(tmp_path, notes):
+    content = 'path\tlabel\tstart\tnote\na.wav\t"wren"\t0.5\t{}\nb.wav\tcrow\t12\t{}\n'.format(*notes)
+    assert read(tmp_path / "t.tsv", content) == [("a.wav", "wren", 0.5), ("b.wav", "crow", 12)]
+
+
+def test_ditto_marks_between_commas_are_refused_and_a_note_of_two_lines_is_not(tmp_path):
+    content = "path,label,start,note\na.wav,wren,0.5,{}\nb.wav,crow,12,{}\n"
+    assert len(read(tmp_path / "t.csv", content.format('"far,\nfaint, brief"', ""))) == 2
+    with pytest.raises(InputError, match=r"line 2: a quote .* runs over the rows below"):
+        read(tmp_path / "t.csv", content.format('"', '"'))
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell", "other", "value"),
+    [
+        (";", "3,125", "4", 3.125),
+        ("\t", "3,125", "0,5", 3.125),
+        (";", "3.125", "4", 3.125),
+        ("\t", "3,125", "4", None),
+        (";", "3,125", "0.5", None),
+        (";", "3.125", "0,5", None),
+    ],
+)
+def test_the_rest_of_a_table_shows_whether_a_mark_is_decimal(tmp_path, separator, cell, other, value):
+    (tmp_path / "t.csv").write_text(f"a{separator}b\n{cell}{separator}1\n1{separator}{other}\n")
+    row, _ = with_decimal_marks(read_table(tmp_path / "t.csv", {"a": [], "b": []}), "ab")
+    if value is None:
+        with pytest.raises(InputError, match=r"line 2: .* ambiguous"):
+            row.number("a")
+    else:
+        assert row.number("a") == value
+
+
+def test_gzip_is_told_by_content_not_by_name(tmp_path):
+    assert read(tmp_path / "t.csv", gzip.compress(CLEAN.encode())) == read(tmp_path / "t.csv.gz", CLEAN)
 
 
 def test_gzip_and_a_bare_header(tmp_path):
