@@ -1,34 +1,80 @@
-"""Convolutions whose filter is any list of offsets.
+"""Convolutions whose filter is any list of offsets."""
 
-Public names load when first used, so that importing the package does not wait for torch.
-"""
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import Any
+from fsconv.lazy import lazy_exports
 
-_EXPORTS = {
-    "shape": "Shape",
-    "functional": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_relu_pool",
-    "modules": "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d "
-    "ConvReluPool1d ConvReluPool2d ConvReluPool3d",
-    "shaping": "correlation categorical_correlation lasso design_shapes",
-    "surgery": "convert plan_conversion to_dense shape_filters",
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-_SUBMODULES = {*_EXPORTS, "backends", "data", "models", "ops", "shapes", "training"}
-
-__all__ = sorted(_HOMES)
 __version__ = "0.2.0"
 
-
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"fsconv.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fsconv' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"fsconv.{_HOMES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES, *_SUBMODULES})
+if TYPE_CHECKING:
+    from fsconv import backends as backends
+    from fsconv import data as data
+    from fsconv import functional as functional
+    from fsconv import models as models
+    from fsconv import modules as modules
+    from fsconv import ops as ops
+    from fsconv import shape as shape
+    from fsconv import shapes as shapes
+    from fsconv import shaping as shaping
+    from fsconv import surgery as surgery
+    from fsconv import training as training
+    from fsconv.functional import conv1d as conv1d
+    from fsconv.functional import conv2d as conv2d
+    from fsconv.functional import conv3d as conv3d
+    from fsconv.functional import conv_relu_pool as conv_relu_pool
+    from fsconv.functional import conv_transpose1d as conv_transpose1d
+    from fsconv.functional import conv_transpose2d as conv_transpose2d
+    from fsconv.functional import conv_transpose3d as conv_transpose3d
+    from fsconv.modules import Conv1d as Conv1d
+    from fsconv.modules import Conv2d as Conv2d
+    from fsconv.modules import Conv3d as Conv3d
+    from fsconv.modules import ConvReluPool1d as ConvReluPool1d
+    from fsconv.modules import ConvReluPool2d as ConvReluPool2d
+    from fsconv.modules import ConvReluPool3d as ConvReluPool3d
+    from fsconv.modules import ConvTranspose1d as ConvTranspose1d
+    from fsconv.modules import ConvTranspose2d as ConvTranspose2d
+    from fsconv.modules import ConvTranspose3d as ConvTranspose3d
+    from fsconv.shape import Shape as Shape
+    from fsconv.shaping import categorical_correlation as categorical_correlation
+    from fsconv.shaping import correlation as correlation
+    from fsconv.shaping import design_shapes as design_shapes
+    from fsconv.shaping import lasso as lasso
+    from fsconv.surgery import convert as convert
+    from fsconv.surgery import plan_conversion as plan_conversion
+    from fsconv.surgery import shape_filters as shape_filters
+    from fsconv.surgery import to_dense as to_dense
+else:
+    __getattr__, __dir__, __all__ = lazy_exports(
+        __name__,
+        {
+            "backends": [],
+            "data": [],
+            "functional": [
+                "conv1d",
+                "conv2d",
+                "conv3d",
+                "conv_transpose1d",
+                "conv_transpose2d",
+                "conv_transpose3d",
+                "conv_relu_pool",
+            ],
+            "models": [],
+            "modules": [
+                "Conv1d",
+                "Conv2d",
+                "Conv3d",
+                "ConvTranspose1d",
+                "ConvTranspose2d",
+                "ConvTranspose3d",
+                "ConvReluPool1d",
+                "ConvReluPool2d",
+                "ConvReluPool3d",
+            ],
+            "ops": [],
+            "shape": ["Shape"],
+            "shapes": [],
+            "shaping": ["correlation", "categorical_correlation", "lasso", "design_shapes"],
+            "surgery": ["convert", "plan_conversion", "to_dense", "shape_filters"],
+            "training": [],
+        },
+    )

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fsconv.atomic import atomic
 from fsconv.shape import Ints, Shape
 from fsconv.shaping.correlations import Correlation
 
@@ -67,7 +69,14 @@ class Design:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json(), encoding="utf-8")
+        """Writes the design as JSON. If that fails, an earlier file stays whole.
+
+        Raises:
+            FileExistsError: `path` holds something other than a design.
+        """
+        _check_replaceable(Path(path))
+        with atomic(path) as scratch:
+            scratch.write_text(self.to_json(), encoding="utf-8")
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Design:
@@ -111,6 +120,20 @@ class Design:
                 str(layer.shape) if len(layer.origin) <= 3 else str(layer.offsets),
             ]
         return "\n".join(lines)
+
+
+def _check_replaceable(path: Path) -> None:
+    if not path.exists():
+        return
+    if path.is_file():
+        if path.stat().st_size == 0:
+            return
+        with suppress(ValueError):
+            Design.load(path)
+            return
+    raise FileExistsError(
+        f"{path} exists and is not an fsconv design; choose another name, or delete it first"
+    )
 
 
 def _read_layer(entry: Mapping[str, Any]) -> LayerDesign:

@@ -48,7 +48,7 @@ def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
         with np.errstate(all="ignore"):
             products = (vectors @ X)[:, order] / n
             energy = np.vdot(products, products)
-        if not np.isfinite(energy) or (energy < _LEAST_ENERGY and products.any()):
+        if not np.isfinite(energy) or (energy < _LEAST_ENERGY and _underflowed(products, vectors, X)):
             raise ValueError(
                 "X and y must be finite, and neither so large nor so small that squares leave float64"
             )
@@ -61,3 +61,11 @@ def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
     coef = np.empty(features)
     coef[order] = solution.coef[:, 0]
     return LassoFit(coef, solution.penalty, solution.violation)
+
+
+def _underflowed(products: np.ndarray, vectors: np.ndarray, X: np.ndarray) -> bool:
+    """Whether tiny `products` of `vectors` and `X` come from tiny factors, and are not true zeros."""
+    if products.any():
+        return True
+    largest_product = float(abs(vectors).max()) * float(abs(X).max())
+    return bool(vectors.any() and X.any()) and largest_product < _LEAST_ENERGY

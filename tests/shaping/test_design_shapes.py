@@ -223,3 +223,31 @@ def test_shaping_loads_neither_torch_nor_matplotlib():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         design_shapes(**{"corr": decay(8, (2, 2)), **options})
+
+
+def small_design(dfmax=3):
+    return design_shapes([0.2, 0.5, 1, 0.5, 0.2], blocks=(1,), dfmax=dfmax)
+
+
+def test_a_failed_save_keeps_the_earlier_design(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    path = tmp_path / "shapes.json"
+    path.touch()
+    small_design(1).save(path)
+    small_design(3).save(path)
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        small_design(5).save(path)
+    assert Design.load(path) == small_design(3)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("content", [b"{}", b"my notes", b"\xff\x00\x80", b'{"format": "fsconv-design"}'])
+def test_saving_replaces_nothing_but_a_design(tmp_path, content):
+    path = tmp_path / "shapes.json"
+    path.write_bytes(content)
+    with pytest.raises(FileExistsError, match="choose another name"):
+        small_design().save(path)
+    assert path.read_bytes() == content

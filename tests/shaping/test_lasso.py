@@ -124,3 +124,17 @@ def test_scale_does_not_matter(x_scale, y_scale):
 def test_bad_input_is_named(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         lasso(*arguments)
+
+
+@pytest.mark.parametrize("x_power", [-300, -170, -40, 90, 220])
+@pytest.mark.parametrize("y_power", [-300, -75, 0, 150])
+def test_any_scale_gives_the_scaled_fit_or_a_refusal(x_power, y_power):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30, 8)), rng.normal(size=30)
+    try:
+        fit = lasso(X * 10.0**x_power, y * 10.0**y_power, 3)
+    except ValueError as error:
+        assert "leave float64" in str(error)
+    else:
+        rescaled = fit.coef * 10.0**x_power / 10.0**y_power
+        np.testing.assert_allclose(rescaled, lasso(X, y, 3).coef, atol=1e-6)
