@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fsconv
+from fsconv.conv_params import conv_params
 from fsconv.functional import STOCK_CONV, STOCK_TRANSPOSE
-from fsconv.window import window
 
 LAYOUTS = ("contiguous", "channels-last")
 
@@ -44,7 +44,7 @@ class Workload:
 
     def flops(self, batch):
         """Of one pass: on all the live taps, and on those alone that land inside the maps."""
-        taps = window(len(self.size), self.shape, self.stride, self.padding, 1)
+        taps = conv_params(len(self.size), self.shape, self.stride, self.padding, 1)
         sizes = (
             (taps.input_size(self.size), self.size)
             if self.transposed
@@ -110,7 +110,7 @@ class Shifted(nn.Module):
 
     def __init__(self, layer):
         super().__init__()
-        self.taps = window(layer.rank, layer.shape, layer.stride, layer.padding, 1)
+        self.taps = conv_params(layer.rank, layer.shape, layer.stride, layer.padding, 1)
         self.cells = np.add(layer.shape.offsets, layer.shape.origin).tolist()
         self.groups, self.channels_last = layer.groups, layer.channels_last
         self.weight = nn.Parameter(layer.weight.detach().permute(2, 0, 1).contiguous())

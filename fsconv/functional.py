@@ -1,13 +1,9 @@
 """Shaped convolutions as functions. On finite inputs,
 
-    conv2d(x, w, shape, **kw) == F.conv2d(x, shape.to_dense(w), **kw)
-
-Inputs are (N, C_in, *spatial) or (C_in, *spatial). Weights are (C_out, C_in / groups, taps), and
-(C_in, C_out / groups, taps) when transposed. `channels_last` sets the output's layout; by default it follows
-the input's as torch does, which in 1D means contiguous.
+conv2d(x, w, shape, **kw) == F.conv2d(x, shape.to_dense(w), **kw)
 """
 
-from collections.abc import Callable
+from operator import index
 from typing import Any
 
 import torch
@@ -15,79 +11,195 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsconv import ops
-from fsconv.ops.registry import forward_mode_active, transforms_active
+from fsconv.conv_params import ConvParams, IntOrInts, Padding, conv_params
 from fsconv.shape import Shape, per_axis
-from fsconv.window import IntOrInts, Padding, Window, window
+from fsconv.torch_internals import is_transformed, needs_stock_ops
 
 STOCK_CONV = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 STOCK_TRANSPOSE = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 STOCK_POOL = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 
 
-def _conv(rank: int) -> Callable[..., Tensor]:
-    def conv(
-        input: Tensor,
-        weight: Tensor,
-        shape: Shape,
-        bias: Tensor | None = None,
-        stride: IntOrInts = 1,
-        padding: Padding = 0,
-        dilation: IntOrInts = 1,
-        groups: int = 1,
-        *,
-        channels_last: bool | None = None,
-    ) -> Tensor:
-        """`F.convNd` over the taps of `shape` alone; `weight` is (C_out, C_in / groups, taps)."""
-        taps = window(rank, shape, stride, padding, dilation)
-        if _needs_stock_ops():
-            return _dense_conv(input, shape.to_dense(weight), bias, taps, groups)
-        x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
-        size = taps.output_size(x.shape[2:])
-        out = ops.conv(x, weight, bias, taps.offsets, taps.stride, groups, size, channels_last)
-        return out if input.ndim > rank + 1 else out.squeeze(0)
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """`F.conv1d` over the taps of `shape` alone.
 
-    conv.__name__ = conv.__qualname__ = f"conv{rank}d"
-    return conv
+    Args:
+        input: (N, C_in, L), or the same without N.
+        weight: (C_out, C_in / groups, taps). `shape.from_dense` packs a dense weight into this form.
+        shape: The 1D offsets of the taps.
+        bias: (C_out,).
+        stride, dilation, groups: As in torch.
+        padding: Zeros on each side, "valid" for none, or "same" for an output of the input's size.
+        channels_last: Whether the output has its channels innermost. By default it is contiguous.
 
-
-def _conv_transpose(rank: int) -> Callable[..., Tensor]:
-    def conv_transpose(
-        input: Tensor,
-        weight: Tensor,
-        shape: Shape,
-        bias: Tensor | None = None,
-        stride: IntOrInts = 1,
-        padding: IntOrInts = 0,
-        output_padding: IntOrInts = 0,
-        groups: int = 1,
-        dilation: IntOrInts = 1,
-        *,
-        channels_last: bool | None = None,
-    ) -> Tensor:
-        """`F.conv_transposeNd` over the taps of `shape` alone; `weight` is (C_in, C_out / groups, taps)."""
-        padding = per_axis(padding, rank, "padding", minimum=0)
-        extra = per_axis(output_padding, rank, "output_padding", minimum=0)
-        taps = window(rank, shape, stride, padding, dilation)
-        if any(e >= max(s, d) for e, s, d in zip(extra, taps.stride, taps.dilation, strict=True)):
-            raise ValueError(f"output_padding must be smaller than the stride or the dilation; got {extra}")
-        if _needs_stock_ops():
-            dense = shape.to_dense(weight)
-            return STOCK_TRANSPOSE[rank](
-                input, dense, bias, taps.stride, padding, extra, groups, taps.dilation
-            )
-        x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
-        size = [n + e for n, e in zip(taps.input_size(x.shape[2:]), extra, strict=True)]
-        if any(n < 1 for n in size):
-            raise ValueError(f"padding {padding} leaves no output: its size would be {tuple(size)}")
-        out = ops.conv_input_grad(x, weight, bias, taps.offsets, taps.stride, groups, size, channels_last)
-        return out if input.ndim > rank + 1 else out.squeeze(0)
-
-    conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{rank}d"
-    return conv_transpose
+    Returns:
+        (N, C_out, L_out), as large as the dense convolution over the shape's frame gives.
+    """
+    params = conv_params(1, shape, stride, padding, dilation)
+    return _conv(input, weight, shape, bias, params, groups, channels_last)
 
 
-conv1d, conv2d, conv3d = _conv(1), _conv(2), _conv(3)
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_conv_transpose, (1, 2, 3))
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """`F.conv2d` over the taps of `shape` alone.
+
+    Args:
+        input: (N, C_in, H, W), or the same without N.
+        weight: (C_out, C_in / groups, taps). `shape.from_dense` packs a dense weight into this form.
+        shape: The 2D offsets of the taps.
+        bias: (C_out,).
+        stride, dilation, groups: As in torch.
+        padding: Zeros on each side, "valid" for none, or "same" for an output of the input's size.
+        channels_last: Whether the output has its channels innermost. By default it follows the input.
+
+    Returns:
+        (N, C_out, H_out, W_out), as large as the dense convolution over the shape's frame gives.
+    """
+    params = conv_params(2, shape, stride, padding, dilation)
+    return _conv(input, weight, shape, bias, params, groups, channels_last)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None = None,
+    stride: IntOrInts = 1,
+    padding: Padding = 0,
+    dilation: IntOrInts = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """`F.conv3d` over the taps of `shape` alone.
+
+    Args:
+        input: (N, C_in, D, H, W), or the same without N.
+        weight: (C_out, C_in / groups, taps). `shape.from_dense` packs a dense weight into this form.
+        shape: The 3D offsets of the taps.
+        bias: (C_out,).
+        stride, dilation, groups: As in torch.
+        padding: Zeros on each side, "valid" for none, or "same" for an output of the input's size.
+        channels_last: Whether the output has its channels innermost. By default it follows the input.
+
+    Returns:
+        (N, C_out, D_out, H_out, W_out), as large as the dense convolution over the shape's frame gives.
+    """
+    params = conv_params(3, shape, stride, padding, dilation)
+    return _conv(input, weight, shape, bias, params, groups, channels_last)
+
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None = None,
+    stride: IntOrInts = 1,
+    padding: IntOrInts = 0,
+    output_padding: IntOrInts = 0,
+    groups: int = 1,
+    dilation: IntOrInts = 1,
+    *,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """`F.conv_transpose1d` over the taps of `shape` alone.
+
+    Args:
+        input: (N, C_in, L), or the same without N.
+        weight: (C_in, C_out / groups, taps).
+        shape: The 1D offsets of the taps.
+        bias: (C_out,).
+        stride, padding, output_padding, groups, dilation: As in torch.
+        channels_last: Whether the output has its channels innermost. By default it is contiguous.
+
+    Returns:
+        (N, C_out, L_out).
+    """
+    params = conv_params(1, shape, stride, per_axis(padding, 1, "padding", minimum=0), dilation)
+    return _conv_transpose(input, weight, shape, bias, params, output_padding, groups, channels_last)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None = None,
+    stride: IntOrInts = 1,
+    padding: IntOrInts = 0,
+    output_padding: IntOrInts = 0,
+    groups: int = 1,
+    dilation: IntOrInts = 1,
+    *,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """`F.conv_transpose2d` over the taps of `shape` alone.
+
+    Args:
+        input: (N, C_in, H, W), or the same without N.
+        weight: (C_in, C_out / groups, taps).
+        shape: The 2D offsets of the taps.
+        bias: (C_out,).
+        stride, padding, output_padding, groups, dilation: As in torch.
+        channels_last: Whether the output has its channels innermost. By default it follows the input.
+
+    Returns:
+        (N, C_out, H_out, W_out).
+    """
+    params = conv_params(2, shape, stride, per_axis(padding, 2, "padding", minimum=0), dilation)
+    return _conv_transpose(input, weight, shape, bias, params, output_padding, groups, channels_last)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None = None,
+    stride: IntOrInts = 1,
+    padding: IntOrInts = 0,
+    output_padding: IntOrInts = 0,
+    groups: int = 1,
+    dilation: IntOrInts = 1,
+    *,
+    channels_last: bool | None = None,
+) -> Tensor:
+    """`F.conv_transpose3d` over the taps of `shape` alone.
+
+    Args:
+        input: (N, C_in, D, H, W), or the same without N.
+        weight: (C_in, C_out / groups, taps).
+        shape: The 3D offsets of the taps.
+        bias: (C_out,).
+        stride, padding, output_padding, groups, dilation: As in torch.
+        channels_last: Whether the output has its channels innermost. By default it follows the input.
+
+    Returns:
+        (N, C_out, D_out, H_out, W_out).
+    """
+    params = conv_params(3, shape, stride, per_axis(padding, 3, "padding", minimum=0), dilation)
+    return _conv_transpose(input, weight, shape, bias, params, output_padding, groups, channels_last)
+
+
 CONV = {1: conv1d, 2: conv2d, 3: conv3d}
 CONV_TRANSPOSE = {1: conv_transpose1d, 2: conv_transpose2d, 3: conv_transpose3d}
 
@@ -107,19 +219,73 @@ def conv_relu_pool(
 ) -> Tensor:
     """`max_poolNd(relu(convNd(...)), pool)` in as many axes as `shape` has, without the full-size maps.
 
-    With `pool=1` it is convolution and ReLU.
+    Args:
+        input: (N, C_in, *size), or the same without N.
+        weight: (C_out, C_in / groups, taps).
+        shape, bias, stride, padding, dilation, groups, channels_last: As in `conv2d`.
+        pool: The size and the stride of the pool window, of at most 255 cells. 1 gives convolution and ReLU.
+
+    Returns:
+        (N, C_out, *pooled size). Positions past the last whole window are dropped.
     """
     rank = getattr(shape, "ndim", 0)
-    taps = window(rank, shape, stride, padding, dilation)
+    params = conv_params(rank, shape, stride, padding, dilation)
     pool = per_axis(pool, rank, "pool", minimum=1)
-    if transforms_active() or forward_mode_active() or _needs_stock_ops():
-        out = CONV[rank](
-            input, weight, shape, bias, stride, padding, dilation, groups, channels_last=channels_last
-        ).relu()
+    if is_transformed(input, weight, bias) or needs_stock_ops():
+        out = _conv(input, weight, shape, bias, params, groups, channels_last).relu()
         return STOCK_POOL[rank](out, pool) if max(pool) > 1 else out
     x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
-    size = taps.output_size(x.shape[2:])
-    out, _ = ops.conv_relu_pool(x, weight, bias, taps.offsets, taps.stride, groups, size, channels_last, pool)
+    size = params.output_size(x.shape[2:])
+    args = ops.ConvArgs(params.offsets, params.stride, index(groups), size, channels_last, pool)
+    out, _ = ops.conv_relu_pool(x, weight, bias, args)
+    return out if input.ndim > rank + 1 else out.squeeze(0)
+
+
+def _conv(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None,
+    params: ConvParams,
+    groups: int,
+    channels_last: bool | None,
+) -> Tensor:
+    if needs_stock_ops(input, weight, bias):
+        return _stock_conv(input, shape.to_dense(weight), bias, params, groups)
+    rank = len(params.stride)
+    x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
+    size = params.output_size(x.shape[2:])
+    args = ops.ConvArgs(params.offsets, params.stride, index(groups), size, channels_last)
+    out = ops.conv(x, weight, bias, args)
+    return out if input.ndim > rank + 1 else out.squeeze(0)
+
+
+def _conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    shape: Shape,
+    bias: Tensor | None,
+    params: ConvParams,
+    output_padding: IntOrInts,
+    groups: int,
+    channels_last: bool | None,
+) -> Tensor:
+    rank = len(params.stride)
+    padding = tuple(before for before, _ in params.padding)
+    extra = per_axis(output_padding, rank, "output_padding", minimum=0)
+    if any(e >= max(s, d) for e, s, d in zip(extra, params.stride, params.dilation, strict=True)):
+        raise ValueError(f"output_padding must be smaller than the stride or the dilation; got {extra}")
+    if needs_stock_ops(input, weight, bias):
+        dense = shape.to_dense(weight)
+        return STOCK_TRANSPOSE[rank](
+            input, dense, bias, params.stride, padding, extra, groups, params.dilation
+        )
+    x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
+    size = tuple(n + e for n, e in zip(params.input_size(x.shape[2:]), extra, strict=True))
+    if any(n < 1 for n in size):
+        raise ValueError(f"padding {padding} leaves no output: its size would be {size}")
+    args = ops.ConvArgs(params.offsets, params.stride, index(groups), size, channels_last)
+    out = ops.conv_input_grad(x, weight, bias, args)
     return out if input.ndim > rank + 1 else out.squeeze(0)
 
 
@@ -165,13 +331,9 @@ def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.to(dtype) if eligible else tensor
 
 
-def _needs_stock_ops() -> bool:
-    """ONNX and TorchScript run where our ops do not exist, so they get the standard dense convolution."""
-    return torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())
-
-
-def _dense_conv(x: Tensor, dense: Tensor, bias: Tensor | None, taps: Window, groups: int) -> Tensor:
-    padding = tuple(before for before, _ in taps.padding)
-    if any(before != after for before, after in taps.padding):
-        x, padding = F.pad(x, taps.pad_argument()), (0,) * len(padding)
-    return STOCK_CONV[len(padding)](x, dense, bias, taps.stride, padding, taps.dilation, groups)
+def _stock_conv(x: Tensor, dense: Tensor, bias: Tensor | None, params: ConvParams, groups: int) -> Tensor:
+    padding = tuple(before for before, _ in params.padding)
+    if any(before != after for before, after in params.padding):
+        x = F.pad(x, params.pad_argument())
+        padding = (0,) * len(padding)
+    return STOCK_CONV[len(padding)](x, dense, bias, params.stride, padding, params.dilation, groups)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsconv import functional, state
+from fsconv.conv_params import IntOrInts, Padding, conv_params
 from fsconv.shape import Shape, per_axis
-from fsconv.window import IntOrInts, Padding, window
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
@@ -53,7 +53,7 @@ class ShapedLayer(nn.Module):
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {_PADDING_MODES}; got {padding_mode!r}")
         self.shape = as_shape(kernel_size, self.rank)
-        taps = window(self.rank, self.shape, stride, padding, dilation)
+        taps = conv_params(self.rank, self.shape, stride, padding, dilation)
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.stride, self.dilation = taps.stride, taps.dilation
         self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in taps.padding)
@@ -94,7 +94,7 @@ class ShapedLayer(nn.Module):
     def _convolve(self, function: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
         padding: Padding = self.padding
         if self.padding_mode != "zeros":
-            taps = window(self.rank, self.shape, self.stride, padding, self.dilation)
+            taps = conv_params(self.rank, self.shape, self.stride, padding, self.dilation)
             x, padding = F.pad(x, taps.pad_argument(), mode=self.padding_mode), 0
         if isinstance(x, torch.fx.Proxy):
             function = partial(_fx_node, function)
@@ -199,7 +199,7 @@ class _ConvTranspose(ShapedLayer):
     def _padding_for(self, x: Tensor, size: Sequence[int]) -> tuple[int, ...]:
         if len(size) not in (self.rank, x.ndim):
             raise ValueError(f"output_size needs {self.rank} or {x.ndim} entries; got {len(size)}")
-        taps = window(self.rank, self.shape, self.stride, self.padding, self.dilation)
+        taps = conv_params(self.rank, self.shape, self.stride, self.padding, self.dilation)
         least = taps.input_size(x.shape[-self.rank :])
         extra = tuple(n - low for n, low in zip(size[-self.rank :], least, strict=True))
         if not all(0 <= e < s for e, s in zip(extra, self.stride, strict=True)):

@@ -6,10 +6,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fsconv.backends import base
+
 from . import tiles
 from .indexing import Access, as_matrix, divisors, load_tile, span, store_tile, unravel
 from .launch import Ints, Plan, View, needs_wide
 from .numerics import device_function, hide, narrow, reveal, widen
+
+BLOCKED = tl.constexpr(base.BLOCKED)
 
 
 class Pooling(NamedTuple):
@@ -59,26 +63,28 @@ def max_pool(tile: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     best = tl.reshape(best, (ROWS // P.slots, COLUMNS))
     value = (best >> 8 << 8 >> SHIFT).to(tl.int32).to(tl.float32, bitcast=True)
     rank = best.to(tl.int32) & 255
-    return narrow(value, DTYPE), tl.where(value != value, rank, 255 - rank).to(tl.uint8)
+    position = tl.where(value != value, rank, 255 - rank)
+    return narrow(value, DTYPE), tl.where(value == 0, BLOCKED, position).to(tl.uint8)
 
 
 class Unpool(NamedTuple):
     pool: Ints
+    cells: int
     channels: int
     grad: Access
-    out: Access
+    gate: Access
     full: Access
-    positions: Access
     tile: tiles.Tile
 
 
 @triton.jit
 def unpool_kernel(
     grad: tl.tensor,
-    out: tl.tensor,
-    positions: tl.tensor,
+    gate: tl.tensor,
     full: tl.tensor,
-    layouts: tl.tuple,
+    grad_layout: tl.tuple,
+    gate_layout: tl.tuple,
+    full_layout: tl.tuple,
     axes: tl.tuple,
     pooled_sizes: tl.tuple,
     C: tl.constexpr,
@@ -88,8 +94,10 @@ def unpool_kernel(
     rows = span(tl.program_id(0) // BLOCKS, C.tile.rows, WIDE)
     columns = span(tl.program_id(0) % BLOCKS, C.tile.columns, WIDE)
     live = columns < C.channels
-    pooled = rows
-    if positions is not None:
+    if C.cells == 1:
+        pooled = rows
+        blocked = widen(load_tile(gate, pooled, columns, live, gate_layout, C.gate)) <= 0
+    else:
         coordinates = unravel(rows, axes, WIDE)
         pooled = coordinates[0]
         cell = tl.full(rows.shape, 0, rows.dtype)
@@ -100,24 +108,21 @@ def unpool_kernel(
             cell = cell * C.pool[axis] + coordinates[axis + 1] % C.pool[axis]
             covered &= coordinates[axis + 1] // C.pool[axis] < size
         # The pixels past the last whole window go to a row that doesn't exist, and so get zero.
-        pooled = tl.where(covered, pooled, reveal(layouts[1].rows, WIDE))
-    blocked = widen(load_tile(out, pooled, columns, live, layouts[1], C.out)) <= 0
-    if positions is not None:
-        blocked |= load_tile(positions, pooled, columns, live, layouts[3], C.positions) != cell[:, None]
-    passed = tl.where(blocked, 0.0, widen(load_tile(grad, pooled, columns, live, layouts[0], C.grad)))
-    store_tile(full, narrow(passed, full.dtype.element_ty), rows, columns, live, layouts[2], C.full)
+        pooled = tl.where(covered, pooled, reveal(grad_layout.rows, WIDE))
+        blocked = load_tile(gate, pooled, columns, live, gate_layout, C.gate) != cell[:, None]
+    passed = tl.where(blocked, 0.0, widen(load_tile(grad, pooled, columns, live, grad_layout, C.grad)))
+    store_tile(full, narrow(passed, full.dtype.element_ty), rows, columns, live, full_layout, C.full)
 
 
-def plan_unpool(plan: Plan, grad: View, out: View, positions: View | None, full: View, pool: Ints) -> None:
-    """`full` (N, C, *spatial) gets `grad` at each window's chosen cell, unless `out <= 0`."""
+def plan_unpool(plan: Plan, grad: View, gate: View, full: View, pool: Ints) -> None:
+    """Spread `grad` over `full` (N, C, *spatial). `gate` is the positions or, without a pool, the output."""
     batch, channels, *sizes = full.sizes
-    wide = needs_wide(grad, out, positions, full)
-    by_rows = positions is None
-    # Saved-tensor hooks may hand `out` back in another layout than its positions.
-    views = grad, out, full, positions or out
-    layouts, accesses = zip(*(as_matrix(view, channels, wide, by_rows) for view in views), strict=True)
+    views = grad, gate, full
+    wide = needs_wide(*views)
+    matrices = [as_matrix(view, channels, wide, by_rows=prod(pool) == 1) for view in views]
+    layouts, (grad_access, gate_access, full_access) = zip(*matrices, strict=True)
     tile = tiles.unpool_tile(channels, full.planar)
     programs = triton.cdiv(batch * prod(sizes), tile.rows) * triton.cdiv(channels, tile.columns)
-    arguments = layouts, divisors((batch, *sizes)), tuple(map(hide, out.sizes[2:]))
-    config = Unpool(pool, channels, accesses[0], accesses[1], accesses[2], accesses[3], tile)
-    plan.add(unpool_kernel, programs, (grad, out, positions, full), arguments, config)
+    arguments = *layouts, divisors((batch, *sizes)), tuple(map(hide, grad.sizes[2:]))
+    config = Unpool(pool, prod(pool), channels, grad_access, gate_access, full_access, tile)
+    plan.add(unpool_kernel, programs, views, arguments, config)

@@ -14,7 +14,8 @@ from torch import func, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fsconv
-from fsconv import Shape, ops
+import fsconv.ops
+from fsconv import Shape
 from fsconv.backends import cpu
 
 SHAPE = Shape.parse("#..\n.##")
@@ -194,7 +195,7 @@ def test_raw_calls_raise_or_give_the_references_answer(data):
             arguments[index] = data.draw(st.lists(entries, min_size=len(usual) - 1, max_size=len(usual)))
         else:
             arguments[index] = data.draw(numbers if index == 5 else tensors)
-    for call in (partial(ops.conv, *arguments), partial(ops.conv_input_grad, *arguments)):
+    for call in (partial(op, *arguments) for op in (torch.ops.fsconv.conv, torch.ops.fsconv.conv_input_grad)):
         with contextlib.suppress(ValueError, RuntimeError):
             got = call()
             with fsconv.backends.use("reference"):

@@ -57,7 +57,11 @@ def weight_grad(x: Tensor, grad: Tensor, weight_out: Tensor, bias_out: Tensor, g
 
 def unpool(grad: Tensor, out: Tensor, positions: Tensor, full: Tensor, pool: Ints) -> None:
     """Fill `full` with the gradient before ReLU and the pool, from what `forward_pool` gave."""
-    _run(plan_unpool, (grad, out, positions if prod(pool) > 1 else None, full), tuple(pool))
+    _run(plan_unpool, (grad, positions if prod(pool) > 1 else out, full), tuple(pool))
+
+
+def backward_pool(tensors: Any, geometry: Geometry, pool: Ints) -> bool:
+    return False
 
 
 def _plan_forward(

@@ -1,14 +1,16 @@
 """The plain-torch twin of every kernel: one matrix product per tap, for any device and dtype.
 
-Tensors are (N, C, *spatial) and weights (C_out, C_in / groups, taps). Each function fills its outputs whole.
+It is the specification of the other back ends. `base.Backend` says what each function does.
 """
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fsconv.backends.base import BLOCKED, KernelChoice, PoolBackward
 from fsconv.backends.geometry import Geometry, Ints
 
 Index = tuple[slice, ...]
@@ -49,11 +51,6 @@ def forward_pool(
     geometry: Geometry,
     pool: Ints,
 ) -> None:
-    """out = max_pool(relu(conv)); `positions` gets each maximum's row-major index in its window.
-
-    As in torch, the first of equal values wins, and so does the last NaN. Without pooling, `positions` is
-    empty.
-    """
     full = out.new_empty((*out.shape[:2], *(n * p for n, p in zip(out.shape[2:], pool, strict=True))))
     forward(x, weight, bias, full, geometry)
     full.relu_()
@@ -63,14 +60,32 @@ def forward_pool(
         torch.where(wins, full[cell], out, out=out)
         if positions.numel():
             positions.masked_fill_(wins, position)
+    if positions.numel():
+        positions.masked_fill_(out <= 0, BLOCKED)
 
 
 def unpool(grad: Tensor, out: Tensor, positions: Tensor, full: Tensor, pool: Ints) -> None:
-    """The gradient of the convolution's output, from that of `forward_pool`'s. Autograd can follow this."""
-    passed = grad.masked_fill(out <= 0, 0)
+    """Autograd can follow these steps, which second derivatives rely on."""
     full.zero_()
-    for position, cell in enumerate(_window_cells(out.shape[2:], pool)):
-        full[cell] = passed.masked_fill(positions != position, 0) if positions.numel() else passed
+    for position, cell in enumerate(_window_cells(grad.shape[2:], pool)):
+        blocked = positions != position if max(pool) > 1 else out <= 0
+        full[cell] = grad.masked_fill(blocked, 0)
+
+
+def backward_pool(tensors: PoolBackward, geometry: Geometry, pool: Ints) -> bool:
+    return False
+
+
+def choose(name: str, *arguments: Any) -> KernelChoice:
+    return KernelChoice("plain torch")
+
+
+def fill_with_bias(out: Tensor, bias: Tensor | None) -> None:
+    """Set `out` (N, C, *spatial) to the result of a convolution that no tap reaches."""
+    if bias is None:
+        out.zero_()
+    else:
+        out.movedim(1, -1).copy_(bias)
 
 
 def sum_per_channel(maps: Tensor) -> Tensor:
@@ -111,9 +126,7 @@ def _split(tensor: Tensor, axis: int, geometry: Geometry) -> Tensor:
 
 def _start(out: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """`out` set to the bias, split by group; a copy only where its dtype is too narrow to sum in."""
-    out.zero_()
-    if bias is not None:
-        out += bias.view(-1, *[1] * (out.ndim - 2))
+    fill_with_bias(out, bias)
     return _split(out, 1, geometry)
 
 

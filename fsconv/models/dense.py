@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fsconv.functional import conv1d, conv_transpose1d
-from fsconv.ops.registry import forward_mode_active, transforms_active
 from fsconv.shape import Shape
+from fsconv.torch_internals import is_transformed
 
 _POINT = Shape([0])
 _LEAST_WEIGHTS, _MOST_ROWS = 2**22, 64
@@ -48,7 +48,7 @@ class _Product(torch.autograd.Function):
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(x, Tensor)
-    if traced or transforms_active() or forward_mode_active():
+    if traced or is_transformed(x):
         return False
     plain = weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain and x.ndim == 2 and len(x) <= _MOST_ROWS and weight.numel() >= _LEAST_WEIGHTS

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fsconv.conv_params import conv_params
 from fsconv.functional import STOCK_CONV
 from fsconv.models.dense import LargeLinear
 from fsconv.modules import ShapedLayer
 from fsconv.shape import Shape
-from fsconv.window import window
 
 
 class MaskedConv(nn.Module):
@@ -25,7 +25,7 @@ class MaskedConv(nn.Module):
         super().__init__()
         if layer.transposed or layer.padding_mode != "zeros":
             raise ValueError("only zero-padded, untransposed layers have a masked twin; use fsconv.to_dense")
-        taps = window(layer.rank, layer.shape, layer.stride, layer.padding, layer.dilation)
+        taps = conv_params(layer.rank, layer.shape, layer.stride, layer.padding, layer.dilation)
         offsets = torch.tensor(layer.shape.offsets) + torch.tensor(layer.shape.origin)
         first, last = offsets.amin(0), offsets.amax(0)
         box = Shape(offsets - first)

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fsconv import modules
+from fsconv.conv_params import IntOrInts
 from fsconv.models.dense import LargeLinear
 from fsconv.shape import Ints, Shape, per_axis
-from fsconv.window import IntOrInts
 
 Shapes = Sequence[Shape | IntOrInts]
 

@@ -1,6 +1,10 @@
-"""The registered ops, `torch.ops.fsconv.*`. Importing this package registers them."""
+"""The registered ops, `torch.ops.fsconv.*`. Importing this package registers them.
 
+The functions here take an op's tensors, and then its other arguments as one `ConvArgs`.
+"""
+
+from fsconv.ops.arguments import ConvArgs
 from fsconv.ops.derivatives import conv, conv_input_grad, conv_weight_grad
 from fsconv.ops.fused import conv_relu_pool
 
-__all__ = ["conv", "conv_input_grad", "conv_relu_pool", "conv_weight_grad"]
+__all__ = ["ConvArgs", "conv", "conv_input_grad", "conv_relu_pool", "conv_weight_grad"]

@@ -1,41 +1,51 @@
-"""Rules for `torch.vmap`: the mapped axis joins the batch or, where weights differ along it, the groups."""
+"""Rules for `torch.vmap`: the mapped axis joins the batch or, where weights differ along it, the groups.
 
+`mapped` has, for each tensor, the axis that is mapped over or None. A rule returns its outputs, and theirs.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from fsconv.ops.arguments import ConvArgs
+from fsconv.ops.registry import OpFunction
 
-def _fold(tensor: Tensor, mapped: int | None, count: int, axis: int) -> Tensor:
-    """`tensor` with the mapped axis merged into the front of `axis`."""
+
+def _merge_into(tensor: Tensor, mapped: int | None, count: int, axis: int) -> Tensor:
+    """`tensor` with the mapped axis, of length `count`, merged into the front of `axis`."""
     if mapped is None:
         tensor, mapped = tensor.expand(count, *tensor.shape), 0
     return tensor.movedim(mapped, axis).flatten(axis, axis + 1)
 
 
-def map_rule(
-    op: Any, info: Any, mapped: tuple[Any, ...], x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
-) -> tuple[Tensor, int]:
-    count = info.batch_size
-    if mapped[1] is None and mapped[2] is None:
-        x = x.movedim(mapped[0], 0)
-        return op(x.flatten(0, 1), weight, bias, *rest).unflatten(0, x.shape[:2]), 0
-    offsets, stride, groups, *output = rest
-    x, weight = _fold(x, mapped[0], count, 1), _fold(weight, mapped[1], count, 0)
-    bias = None if bias is None else _fold(bias, mapped[2], count, 0)
-    return op(x, weight, bias, offsets, stride, groups * count, *output).unflatten(1, (count, -1)), 1
-
-
-def weight_rule(
-    op: Any,
-    info: Any,
-    mapped: tuple[Any, ...],
+def vmap_conv(
+    op: OpFunction,
+    count: int,
+    mapped: Sequence[Any],
     x: Tensor,
-    grad: Tensor,
-    offsets: Any,
-    stride: Any,
-    groups: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    args: ConvArgs,
+) -> tuple[Tensor, int]:
+    x_axis, weight_axis, bias_axis = mapped[:3]
+    if weight_axis is None and bias_axis is None:
+        x = x.movedim(x_axis, 0)
+        out = op(x.flatten(0, 1), weight, bias, args)
+        return out.unflatten(0, x.shape[:2]), 0
+    x = _merge_into(x, x_axis, count, 1)
+    weight = _merge_into(weight, weight_axis, count, 0)
+    if bias is not None:
+        bias = _merge_into(bias, bias_axis, count, 0)
+    out = op(x, weight, bias, args._replace(groups=args.groups * count))
+    return out.unflatten(1, (count, -1)), 1
+
+
+def vmap_weight_grad(
+    op: OpFunction, count: int, mapped: Sequence[Any], x: Tensor, grad: Tensor, args: ConvArgs
 ) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
-    count = info.batch_size
-    x, grad = _fold(x, mapped[0], count, 1), _fold(grad, mapped[1], count, 1)
-    outputs = op(x, grad, offsets, stride, groups * count)
+    x_axis, grad_axis = mapped[:2]
+    x = _merge_into(x, x_axis, count, 1)
+    grad = _merge_into(grad, grad_axis, count, 1)
+    outputs = op(x, grad, args._replace(groups=args.groups * count))
     return tuple(output.unflatten(0, (count, -1)) for output in outputs), (0, 0)

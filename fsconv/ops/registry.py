@@ -1,158 +1,167 @@
-"""Registration with torch's dispatcher. The ops use torch's private names only here.
+"""Registration with torch's dispatcher, and the short cut round it.
 
-`torch.library.custom_op` with `register_autograd` would be shorter, but it gives wrong forward-mode
-derivatives without a word and fails under `torch.func.grad`.
+`torch.library.register_autograd` alone would be shorter, but it silently gives wrong forward-mode
+derivatives, and fails under `torch.func.grad`. So it serves only on an untested torch, where `functional`
+hands such calls to stock ops.
 """
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch
-from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
-from torch.autograd import forward_ad
+
+from fsconv import torch_internals
+from fsconv.ops.arguments import ConvArgs
+from fsconv.torch_internals import can_bypass_dispatcher, needs_autograd
 
 LIBRARY = torch.library.Library("fsconv", "DEF")
 
-
-def transforms_active() -> bool:
-    """Whether a `torch.func` transform is running."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def forward_mode_active() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def primal(tensor: Tensor) -> Tensor:
-    """Inside a `jvp`: the tensor without the tangent that is being pushed, but with those of outer ones."""
-    return forward_ad.unpack_dual(tensor).primal
-
-
-class Options(tuple[Any, ...]):
-    """An op's arguments after its tensors. torch.func would take a plain tuple apart."""
+# Takes an op's tensors and then its `ConvArgs`. The dispatcher instead has each field as an argument.
+OpFunction = Callable[..., Any]
 
 
 class Op:
-    """A registered op. `allocate` checks the arguments and returns empty outputs, as tracing needs."""
+    """A registered op.
 
-    def __init__(self, schema: str, allocate: Callable[..., Any], kernel: Callable[..., Any]) -> None:
-        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fsconv::{name}", allocate, lib=LIBRARY)
-        self.overload, self.kernel = getattr(torch.ops.fsconv, name).default, kernel
-        self.tensors = schema.partition("->")[0].count("Tensor")
-
-    def differentiable(self, rules: Any) -> Callable[..., Any]:
-        """Gives the op the `setup_context`, `backward`, `jvp` and `vmap` of a class; returns how to call it.
-
-        The first three see the op's tensors and then its `Options`; `vmap` gets a way to call the op first.
-        """
-        op, count = self.overload, self.tensors
-
-        def below_autograd(*args: Any) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return op(*args)
-
-        def transformed(*args: Any) -> Any:
-            transform = pyfunctorch.retrieve_current_functorch_interpreter()
-            if not isinstance(transform, pyfunctorch.FunctionalizeInterpreter):
-                return transformable.apply(*args[:count], Options(args[count:]))
-            # A Function cannot be functionalized, and the op mutates nothing: it passes through.
-            layer = FunctorchFunctionalizeAPI(transform)
-            inner: Any = layer.unwrap_tensors(args)
-            with layer.redispatch_to_next():
-                return layer.wrap_tensors(op(*inner))
-
-        def call(*args: Any) -> Any:
-            if torch.compiler.is_compiling() or not _unobserved(args[:count]):
-                return op(*args)
-            return direct(args)
-
-        def vmap(info: Any, mapped: tuple[Any, ...], *inputs: Any) -> Any:
-            return rules.vmap(call, info, mapped, *inputs[:-1], *inputs[-1])
-
-        direct = _recorded(self.kernel, rules, count)
-        # torch.func needs a Function with `setup_context`, whose `apply` is several times slower.
-        transformable = _function(
-            rules,
-            forward=lambda *inputs: op(*inputs[:-1], *inputs[-1]),
-            setup_context=rules.setup_context,
-            vmap=vmap,
-        )
-        dispatched = _recorded(below_autograd, rules, count)
-        LIBRARY.impl(op, lambda *args: dispatched(args), "Autograd")
-        if hasattr(rules, "vmap"):  # this key comes first while a torch.func transform runs
-            LIBRARY.impl(op, transformed, "FuncTorchDynamicLayerFrontMode")
-        return call
-
-
-def _function(rules: Any, **methods: Any) -> Any:
-    methods["backward"] = rules.backward
-    if hasattr(rules, "jvp"):
-        methods["jvp"] = partial(_with_forward_mode, rules.jvp)
-    return type(rules.__name__, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()})
-
-
-def _recorded(run: Callable[..., Any], rules: Any, count: int) -> Callable[..., Any]:
-    """`run`, whose first `count` arguments are tensors, recorded by autograd when that is needed.
-
-    The result takes the arguments as one tuple.
+    `allocate` checks the arguments and returns empty outputs, which is all that tracing needs. `kernel`
+    returns the real ones.
     """
 
+    def __init__(self, schema: str, allocate: OpFunction, kernel: OpFunction) -> None:
+        parameters = re.findall(r"(\S+) (\w+)[,)]", schema.partition("(")[2].partition("->")[0])
+        self.fields = [name for kind, name in parameters if not kind.startswith("Tensor")]
+        self.tensor_count = len(parameters) - len(self.fields)
+        self.kernel = kernel
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, self.for_dispatcher(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fsconv::{name}", self.for_dispatcher(allocate), lib=LIBRARY)
+        self.overload = getattr(torch.ops.fsconv, name).default
+
+    def pack(self, flat: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher's arguments as tensors and a `ConvArgs`."""
+        values: Any = [tuple(v) if isinstance(v, list) else v for v in flat[self.tensor_count :]]
+        return *flat[: self.tensor_count], ConvArgs(**dict(zip(self.fields, values, strict=True)))
+
+    def unpack(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inverse of `pack`."""
+        *tensors, args = inputs
+        return *tensors, *[getattr(args, field) for field in self.fields]
+
+    def for_dispatcher(self, function: OpFunction) -> Callable[..., Any]:
+        return lambda *flat: function(*self.pack(flat))
+
+    def dispatch(self, *inputs: Any) -> Any:
+        """Call the op through the dispatcher."""
+        return self.overload(*self.unpack(inputs))
+
+
+def can_call_kernels(*tensors: Tensor) -> bool:
+    """Whether a backward pass may call ops' kernels on these itself, since nothing records or watches it."""
+    if torch.is_grad_enabled() or not can_bypass_dispatcher(tensors):
+        return False
+    return not torch_internals.forward_mode_active()
+
+
+def differentiable(op: Op, rules: Any) -> OpFunction:
+    """Register an op's derivatives, and return the way to call it.
+
+    `rules` is a class with these static methods, of which the last two are optional:
+
+    - `save(ctx, tensors, output)` keeps what the others need. They find the `ConvArgs` in `ctx.args`.
+    - `backward(ctx, *grads)` returns a gradient for each of the op's tensors.
+    - `jvp(ctx, *tangents)` takes a tangent for each of them.
+    - `vmap(call, batch_size, mapped_axes, *tensors, args)` is the rule for `torch.vmap`.
+    """
+    if not torch_internals.TESTED:
+        _register_public_autograd(op, rules)
+        return op.dispatch
+
+    def redispatch(*inputs: Any) -> Any:
+        return torch_internals.below_autograd(op.overload, *op.unpack(inputs))
+
+    apply_kernel = _recording(op.kernel, rules)
+    apply_redispatch = _recording(redispatch, rules)
+
+    def autograd_kernel(*inputs: Any) -> Any:
+        return apply_redispatch(*inputs) if needs_autograd(inputs[:-1]) else redispatch(*inputs)
+
+    def call(*inputs: Any) -> Any:
+        tensors = inputs[:-1]
+        if not can_bypass_dispatcher(tensors):
+            return op.dispatch(*inputs)
+        return apply_kernel(*inputs) if needs_autograd(tensors) else op.kernel(*inputs)
+
+    LIBRARY.impl(op.overload, op.for_dispatcher(autograd_kernel), "Autograd")
+    if hasattr(rules, "vmap"):
+        _register_transforms(op, rules, call)
+    return call
+
+
+def _autograd_function(rules: Any, **methods: Any) -> Any:
+    """A `torch.autograd.Function` whose inputs are an op's tensors and one more, which has no gradient."""
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *rules.backward(ctx, *grads), None
+
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        with torch_internals.forward_mode_enabled():
+            return rules.jvp(ctx, *tangents[:-1])
+
+    methods["backward"] = backward
+    if hasattr(rules, "jvp"):
+        methods["jvp"] = jvp
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    return type(rules.__name__, (torch.autograd.Function,), members)
+
+
+def _recording(run: OpFunction, rules: Any) -> OpFunction:
+    """`run`, recorded by autograd."""
+
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = run(*inputs[:-1], *inputs[-1])
-        rules.setup_context(ctx, inputs, output)
+        output = run(*inputs)
+        ctx.args = inputs[-1]
+        rules.save(ctx, inputs[:-1], output)
         return output
 
-    # The Python half of `apply` only serves torch.func.
-    apply = super(torch.autograd.Function, _function(rules, forward=forward)).apply
-
-    def record(args: tuple[Any, ...]) -> Any:
-        tensors = args[:count]
-        if (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_mode_active():
-            return apply(*tensors, args[count:])
-        return run(*args)
-
-    return record
+    return torch_internals.fast_apply(_autograd_function(rules, forward=forward))
 
 
-def _with_forward_mode(jvp: Callable[..., Any], *args: Any) -> Any:
-    """Torch turns forward mode off inside a jvp, which would zero a jvp of a jvp without a word."""
-    with forward_ad._set_fwd_grad_enabled(True):
-        return jvp(*args)
+@dataclass
+class _Opaque:
+    """Hides a `ConvArgs` from `torch.func`, which takes tuples apart."""
+
+    args: ConvArgs
 
 
-def kernels_suffice(*tensors: Tensor) -> bool:
-    """Whether a backward pass may call ops' kernels on these itself: nothing records or watches it."""
-    recording = torch.is_grad_enabled() or forward_mode_active() or torch.compiler.is_compiling()
-    return not recording and _unobserved(tensors)
+def _register_transforms(op: Op, rules: Any, call: OpFunction) -> None:
+    """`torch.func` needs a Function with `setup_context`, which is too slow to serve plain calls too."""
+
+    def forward(*inputs: Any) -> Any:
+        return op.dispatch(*inputs[:-1], inputs[-1].args)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.args = inputs[-1].args
+        rules.save(ctx, inputs[:-1], output)
+
+    def vmap(info: Any, mapped_axes: tuple[int | None, ...], *inputs: Any) -> Any:
+        return rules.vmap(call, info.batch_size, mapped_axes, *inputs[:-1], inputs[-1].args)
+
+    function = _autograd_function(rules, forward=forward, setup_context=setup_context, vmap=vmap)
+    apply = op.for_dispatcher(lambda *inputs: function.apply(*inputs[:-1], _Opaque(inputs[-1])))
+    kernel = partial(torch_internals.transformed_call, op.overload, apply)
+    LIBRARY.impl(op.overload, kernel, "FuncTorchDynamicLayerFrontMode")  # the first key under a transform
 
 
-def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or transforms_active()
-        or torch._C._is_tracing()
-        or torch.overrides.has_torch_function(tensors)
-        or torch.autograd._profiler_enabled()
-    ):
-        return False
-    for tensor in tensors:
-        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN:
-            return False
-    return True
+def _register_public_autograd(op: Op, rules: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        *tensors, ctx.args = op.pack(inputs)
+        rules.save(ctx, tensors, output)
 
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *rules.backward(ctx, *grads), *[None] * len(op.fields)
 
-def _key_sets(device: str) -> list[int]:
-    """The dispatch keys of an ordinary tensor on such a device, and of one made in inference mode."""
-    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
-    inference = keys(getattr(key, device)) | keys(getattr(key, f"Autocast{device}"))
-    ordinary = inference | keys(getattr(key, f"Autograd{device}")) | keys(key.ADInplaceOrView)
-    return [inference.raw_repr(), ordinary.raw_repr()]
-
-
-_PLAIN = frozenset(_key_sets("CPU") + _key_sets("CUDA"))
+    torch.library.register_autograd(op.overload, backward, setup_context=setup_context, lib=LIBRARY)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fsconv.conv_params import conv_params
 from fsconv.modules import ShapedLayer
 from fsconv.shape import Shape
 from fsconv.shaping import Design, LayerDesign
@@ -17,7 +18,6 @@ from fsconv.surgery import layers
 from fsconv.surgery.probe import has_own_hooks
 from fsconv.surgery.samples import correlate, follow
 from fsconv.surgery.trace import Visit, convs, observing
-from fsconv.window import window
 
 
 def shape_filters(
@@ -116,7 +116,9 @@ def _reach(visit: Visit, longer: np.ndarray) -> np.ndarray:
 def _pads(visit: Visit) -> np.ndarray:
     """(axes, 2): the cells before and after the input, from the layer and from an F.pad before it."""
     layer = visit.layer
-    own = window(len(visit.size), Shape.box(layer.kernel_size), layer.stride, layer.padding, layer.dilation)
+    own = conv_params(
+        len(visit.size), Shape.box(layer.kernel_size), layer.stride, layer.padding, layer.dilation
+    )
     return np.add(own.padding, visit.padded)
 
 

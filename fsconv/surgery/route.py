@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fsconv import functional
-from fsconv.ops.registry import transforms_active
 from fsconv.shape import MAX_TAPS, Shape
+from fsconv.torch_internals import is_transformed
 
 SHAPED_FUNCTION: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
     **{functional.STOCK_CONV[rank]: functional.CONV[rank] for rank in (1, 2, 3)},
@@ -120,7 +120,9 @@ class Route:
         masks = self.find_masks()
         if torch.compiler.is_compiling():
             return None if any(mask is None for mask in masks) else self.shape
-        if transforms_active() or any(type(m) not in (Tensor, nn.Parameter) for m in _tensors(masks)):
+        if is_transformed(*_tensors(masks)) or any(
+            type(m) not in (Tensor, nn.Parameter) for m in _tensors(masks)
+        ):
             # Other masks than the layer's own may be batched or fake, and then cannot be read.
             unchanged = all(new is old for new, old in zip(masks, self.seen[0], strict=True))
             return self.shape if unchanged and _stamps(masks) == self.seen[1] else None
@@ -137,7 +139,7 @@ class Route:
         # Reading a GPU's answer would stall its queue at every layer.
         if not weight.is_cpu or type(weight) not in (Tensor, nn.Parameter):
             return True
-        if transforms_active():
+        if is_transformed(weight):
             weight, taps = torch.func.debug_unwrap(weight), torch.func.debug_unwrap(taps)
             return int(weight.count_nonzero()) == int(taps.count_nonzero())
         return not union(weight, self.holes.shape)[self.holes].any()

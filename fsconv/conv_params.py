@@ -1,4 +1,4 @@
-"""How a shape slides: torch's stride, padding and dilation, checked and folded into the offsets."""
+"""Torch's stride, padding and dilation, checked and folded into a shape's offsets."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,43 +12,49 @@ IntOrInts = int | Sequence[int]
 Padding = IntOrInts | str
 
 
-class Window(NamedTuple):
+class ConvParams(NamedTuple):
+    """How a shape slides over its input. All but `offsets` have one entry for each spatial axis."""
+
     offsets: Ints  # flat; a tap reads the input at output position * stride + its offset
     stride: Ints
     dilation: Ints
-    padding: tuple[tuple[int, int], ...]  # (before, after) for each axis
-    slack: Ints  # the padding less the dilated frame, for each axis
+    padding: tuple[tuple[int, int], ...]  # (before, after)
+    growth: Ints  # by how much the output is longer than the input at stride 1
 
-    def output_size(self, size: Sequence[int]) -> list[int]:
+    def output_size(self, size: Sequence[int]) -> Ints:
         output = []
-        for axis, slack in enumerate(self.slack):
-            if size[axis] + slack < 0:
+        for axis, growth in enumerate(self.growth):
+            if size[axis] + growth < 1:
                 raise ValueError(
                     f"an input of size {tuple(size)} with padding {self.padding} is smaller than the "
                     "shape's frame"
                 )
-            output.append((size[axis] + slack) // self.stride[axis] + 1)
-        return output
+            output.append((size[axis] + growth - 1) // self.stride[axis] + 1)
+        return tuple(output)
 
     def input_size(self, size: Sequence[int]) -> list[int]:
         """The smallest input that gives this output: the size of a transposed convolution's output."""
-        return [(n - 1) * s - slack for n, slack, s in zip(size, self.slack, self.stride, strict=True)]
+        axes = zip(size, self.growth, self.stride, strict=True)
+        return [(length - 1) * stride + 1 - growth for length, growth, stride in axes]
 
     def pad_argument(self) -> list[int]:
         """The padding as `F.pad` takes it."""
         return [side for pair in self.padding[::-1] for side in pair]
 
 
-def window(rank: int, shape: Shape, stride: IntOrInts, padding: Padding, dilation: IntOrInts) -> Window:
+def conv_params(
+    rank: int, shape: Shape, stride: IntOrInts, padding: Padding, dilation: IntOrInts
+) -> ConvParams:
+    """Check the arguments of a convolution with `rank` spatial axes, and resolve them."""
     if not torch.compiler.is_compiling():
         try:
-            return _cached(rank, shape, stride, padding, dilation)
+            return _resolve_cached(rank, shape, stride, padding, dilation)
         except TypeError:  # lists have no hash, and a true fault is raised again below
             pass
     return _resolve(rank, shape, stride, padding, dilation)
 
 
-def _resolve(rank: int, shape: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+def _resolve(rank: int, shape: Any, stride: Any, padding: Any, dilation: Any) -> ConvParams:
     if not isinstance(shape, Shape):
         raise TypeError(f"shape must be an fsconv.Shape, such as Shape(offsets); got {type(shape).__name__}")
     if shape.ndim != rank:
@@ -67,8 +73,8 @@ def _resolve(rank: int, shape: Any, stride: Any, padding: Any, dilation: Any) ->
         pads = shape.same_padding(dilation)
     axes = range(rank)
     offsets = [(tap[i] + shape.origin[i]) * dilation[i] - pads[i][0] for tap in shape.offsets for i in axes]
-    slack = [pads[i][0] + pads[i][1] - dilation[i] * (shape.kernel_size[i] - 1) - 1 for i in axes]
-    return Window(tuple(offsets), stride, dilation, pads, tuple(slack))
+    growth = [pads[i][0] + pads[i][1] - dilation[i] * (shape.kernel_size[i] - 1) for i in axes]
+    return ConvParams(tuple(offsets), stride, dilation, pads, tuple(growth))
 
 
-_cached = lru_cache(maxsize=1024, typed=True)(_resolve)
+_resolve_cached = lru_cache(maxsize=1024, typed=True)(_resolve)

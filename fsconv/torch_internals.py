@@ -1,0 +1,137 @@
+"""Every use of torch's private names, and the answers to "what is watching this call?".
+
+Private names may change with any release, so they are used only on a torch that has been tested. On a newer
+one `TESTED` is False: each function here then falls back on public names, or says that its callers must
+check `TESTED` first. Nothing private is read at import.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+NEWEST_TESTED = (2, 14)
+TESTED = tuple(int(part) for part in torch.__version__.split(".")[:2]) <= NEWEST_TESTED
+
+
+def is_traced() -> bool:
+    """Whether the call is being recorded into a graph, so that it must not branch on a tensor's values."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_transformed(*tensors: Tensor | None) -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation follows a call on these tensors."""
+    if TESTED:
+        return torch._C._are_functorch_transforms_active() or forward_mode_active()
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            continue
+        if not torch.compiler.is_compiling() and torch.func.debug_unwrap(tensor) is not tensor:
+            return True
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            return True
+    return False
+
+
+def needs_stock_ops(*tensors: Tensor | None) -> bool:
+    """Whether a call must be made of torch's own ops.
+
+    ONNX and TorchScript run where ours do not exist. And only private names let ours be transformed.
+    """
+    if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+        return True
+    return not TESTED and is_transformed(*tensors)
+
+
+def can_bypass_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
+    if (
+        not TESTED
+        or torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.overrides.has_torch_function(tensors)
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    plain = _plain_key_sets()
+    for tensor in tensors:
+        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() not in plain:
+            return False
+    return True
+
+
+@cache
+def _plain_key_sets() -> frozenset[int]:
+    """The dispatch keys of an ordinary CPU or CUDA tensor, and of one made in inference mode."""
+    key, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
+    found = []
+    for device in "CPU", "CUDA":
+        inference = key_set(getattr(key, device)) | key_set(getattr(key, f"Autocast{device}"))
+        ordinary = inference | key_set(getattr(key, f"Autograd{device}")) | key_set(key.ADInplaceOrView)
+        found += [inference.raw_repr(), ordinary.raw_repr()]
+    return frozenset(found)
+
+
+def saved_tensor_hooks_possible() -> bool:
+    """Whether hooks, such as a checkpoint's, may pack what autograd saves. Autograd then misses changes."""
+    return not TESTED or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def current_stream(device: int) -> int:
+    """The driver's handle of a GPU's current stream. The public way takes longer than a launch."""
+    if TESTED:
+        return torch._C._cuda_getCurrentRawStream(device)
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+# The rest is for callers that have checked TESTED.
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def needs_autograd(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether autograd has to record a call on these tensors."""
+    return (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_mode_active()
+
+
+def fast_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its Python half, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def below_autograd(op: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an op from its own autograd kernel."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+@contextmanager
+def forward_mode_enabled() -> Iterator[None]:
+    """Torch turns forward mode off inside a jvp, which would silently zero a jvp of a jvp."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def transformed_call(op: Callable[..., Any], apply: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an op under the innermost `torch.func` transform, by way of its autograd Function's `apply`.
+
+    A Function cannot be functionalized. Since the op mutates nothing, it passes through that transform.
+    """
+    from torch._functorch import pyfunctorch
+    from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+
+    transform = pyfunctorch.retrieve_current_functorch_interpreter()
+    if not isinstance(transform, pyfunctorch.FunctionalizeInterpreter):
+        return apply(*arguments)
+    layer = FunctorchFunctionalizeAPI(transform)
+    unwrapped: Any = layer.unwrap_tensors(arguments)
+    with layer.redispatch_to_next():
+        return layer.wrap_tensors(op(*unwrapped))
