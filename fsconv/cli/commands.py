@@ -9,7 +9,8 @@ from typing import Any
 
 import fsconv
 from fsconv import training
-from fsconv.data.progress import counted
+from fsconv.data.errors import InputError
+from fsconv.data.progress import aligned, counted, shortened
 
 
 def _show(text: object) -> None:
@@ -18,13 +19,12 @@ def _show(text: object) -> None:
 
 
 def _pairs(pairs: list[tuple[str, Any]]) -> str:
-    width = max(len(name) for name, _ in pairs)
-    return "\n".join(f"{name:{width}}  {value}" for name, value in pairs)
+    return aligned([(name, str(value)) for name, value in pairs])
 
 
 def info(model: str | None = None) -> None:
     if model is not None:
-        _show(_describe(training.load_model(model, "cpu")))
+        _show(_describe(model))
         return
     import torch
 
@@ -32,7 +32,22 @@ def info(model: str | None = None) -> None:
     _show(_pairs([("fsconv", versions), *fsconv.backends.describe()]))
 
 
-def _describe(model: Any) -> str:
+def _describe(path: str) -> str:
+    model = training.load_model(path, "cpu")
+    try:
+        return "\n\n".join(filter(None, [_settings(model), _learnt_from(model)]))
+    except (LookupError, TypeError, ValueError):  # formats 1 and 2 have no checksum
+        raise InputError("the model file is damaged: its entry 'training' is malformed", path) from None
+
+
+def _learnt_from(model: Any) -> str:
+    from fsconv.training.summary import describe
+
+    summary = model.training.get("data")  # formats 1 and 2 have none
+    return describe(summary, model.training["notes"]) if summary else ""
+
+
+def _settings(model: Any) -> str:
     from fsconv.training.options import options
 
     weights = sum(p.numel() for net in model.nets for p in net.parameters())
@@ -62,23 +77,36 @@ def held_out(model: Any) -> str:
     return f"{text}; {counted(held['groups'], 'group')}; majority baseline {held['majority']:.1%}"
 
 
+def _point_to_omissions(table: Path) -> None:
+    if table.exists():
+        _show(f"some of the data was left out; {table} lists it")
+
+
 def shapes(out: str | Path, **arguments: Any) -> None:
     _show(training.design(out=out, **arguments))
+    _point_to_omissions(Path(out, "skipped.csv"))
     _show(f"wrote {Path(out, 'shapes.json')} and {Path(out, 'shapes.png')}")
 
 
 def train(out: str | Path, **arguments: Any) -> None:
-    _show(f"held out: {held_out(training.train(out=out, **arguments))}\nwrote {out}")
+    model = training.train(out=out, **arguments)
+    _show(f"{_learnt_from(model)}\n\nheld out: {held_out(model)}")
+    _point_to_omissions(Path(f"{out}.skipped.csv"))
+    _show(f"wrote {out}")
 
 
 def evaluate(out: str, **arguments: Any) -> None:
-    _show(f"{training.evaluate(out=out, **arguments)}\n\nwrote tables and plots into {out}")
+    report = training.evaluate(out=out, **arguments)
+    _show(f"{report}\n")
+    _point_to_omissions(report.folder / "skipped.csv")
+    _show(f"wrote tables and plots into {report.folder}")
 
 
 def predict(out: str, **arguments: Any) -> None:
     done = training.predict(out=out, **arguments)
-    for omission in done.omissions:
+    for omission in shortened(done.omissions):
         _show(f"skipped {omission}")
+    _point_to_omissions(Path(f"{out}.skipped.csv"))
     files = counted(done.files - len(done.skipped), "file")
     if done.skipped:
         files += f" ({len(done.skipped)} skipped)"

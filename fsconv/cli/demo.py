@@ -2,44 +2,75 @@
 
 from __future__ import annotations
 
+import filecmp
 import math
+import shutil
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 from fsconv import training
 from fsconv.cli import commands
-from fsconv.data.audio.synthetic import write_calls
+from fsconv.data.audio.synthetic import KINDS, write_calls
+from fsconv.training import store
+from fsconv.training.model import Model
+from fsconv.training.outputs import Outputs
+from fsconv.training.recognition import is_model, is_of_design
 from fsconv.training.speed import time_against_masked
 
 EPOCHS, BATCH = 10, 20
+CALLS, SHAPES, MODEL = "synthetic-calls", "shapes", "model.safetensors"
 
 
 def run(out: str | None) -> None:
-    with nullcontext(out) if out else tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        calls = write_calls(folder / "synthetic-calls")  # not "calls", which may be the user's own
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        calls = write_calls(work / CALLS)
+        outputs = _outputs(Path(out), work) if out else None
+        if outputs:
+            outputs.check()
         print("1. Shapes designed from synthetic bird calls\n", flush=True)
-        print(training.design(calls, "birdsong", folder / "shapes", quiet=True))
-        print(
-            "\n2. The birdsong network, on shapes designed from the training recordings alone\n", flush=True
-        )
-        model = training.train(calls, "birdsong", folder / "model.safetensors", epochs=EPOCHS, batch=BATCH)
+        print(training.design(calls, "birdsong", work / SHAPES, quiet=True))
+        print("\n2. The birdsong network, on shapes from the training recordings alone\n", flush=True)
+        model = training.train(calls, "birdsong", work / MODEL, epochs=EPOCHS, batch=BATCH)
         print(f"held out: {commands.held_out(model)}")
-        if out:
+        if outputs:
+            with outputs.writing() as folder:
+                shutil.copytree(work, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
             print(f"the calls, the shapes and the model are in {out}")
         print(f"\n3. Forward and backward through the whole network, batch {BATCH}\n", flush=True)
-        windows = (
-            w for path in sorted(calls.rglob("*.wav")) for _, w in model.preset.scan(path) if w is not None
-        )
-        inputs = model.inputs([next(windows) for _ in range(BATCH)])
-    taps, cells = sum(map(len, model.shapes)), sum(math.prod(shape.kernel_size) for shape in model.shapes)
-    print(
-        f"the shapes have {taps} taps; masked dense layers compute all {cells} cells of their frames",
-        flush=True,
-    )
+        _time(model, calls)
+
+
+def _outputs(out: Path, work: Path) -> Outputs:
+    """`work` holds the synthetic calls, which are the same in every run."""
+
+    def is_unchanged(path: Path) -> bool:
+        return path.is_file() and filecmp.cmp(path, work / path.relative_to(out), shallow=False)
+
+    def recognise(path: Path) -> bool:
+        if path.is_relative_to(out / CALLS):
+            return is_unchanged(path)
+        if not is_unchanged(out / CALLS / "labels.csv"):  # no demo has run here
+            return False
+        if path.name == MODEL:
+            return is_model(path) and store.load(path, "model", tensors=False)[0]["classes"] == sorted(KINDS)
+        return is_of_design(path)
+
+    names = [path.relative_to(work).as_posix() for path in sorted(work.rglob("*")) if path.is_file()]
+    names += [f"{SHAPES}/shapes.json", f"{SHAPES}/shapes.png", MODEL]
+    return Outputs(out, names, recognise, out / ".demo.receipt")
+
+
+def _time(model: Model, calls: Path) -> None:
+    scans = (model.preset.scan(path) for path in sorted(calls.rglob("*.wav")))
+    windows = (window for scan in scans for _, window in scan if window is not None)
+    inputs = model.inputs([next(windows) for _ in range(BATCH)])
+    taps = sum(len(shape) for shape in model.shapes)
+    cells = sum(math.prod(shape.kernel_size) for shape in model.shapes)
+    sizes = f"the shapes have {taps} taps; masked dense layers compute all {cells} cells of their frames"
+    print(sizes, flush=True)
     ours, masked = time_against_masked(model.nets[0], inputs)
     where = (
         torch.cuda.get_device_name(model.device) if inputs.is_cuda else f"{torch.get_num_threads()} threads"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fsconv import __version__
 from fsconv.data.errors import InputError
@@ -33,11 +33,15 @@ SUMMARIES = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, in place of argparse's page of usage."""
+        self.exit(2, f"fsconv: error: {message}; see {self.prog} --help\n")
+
+
 def parse(argv: Sequence[str]) -> dict[str, Any]:
     """The command, and those of its arguments that were given."""
-    top = argparse.ArgumentParser(
-        "fsconv", description="Convolutions with shaped filters, and networks of them."
-    )
+    top = _Parser("fsconv", description="Convolutions with shaped filters, and networks of them.")
     top.add_argument("--version", action="version", version=f"fsconv {__version__}")
     choice = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in SUMMARIES.items():
@@ -64,7 +68,7 @@ def _labelled(parser: argparse.ArgumentParser, command: str, argv: Sequence[str]
     parser.add_argument("--preset", required=True, choices=NAMES, help="with --help, lists its options too")
     out = ("MODEL", "the model file to write") if command == "train" else ("DIR", "the folder to write into")
     parser.add_argument("--out", required=True, metavar=out[0], help=out[1])
-    early = argparse.ArgumentParser(parser.prog, add_help=False, allow_abbrev=False)
+    early = _Parser(parser.prog, add_help=False, allow_abbrev=False)
     early.add_argument("--preset", choices=NAMES)
     name = early.parse_known_args(argv)[0].preset
     kind = preset_class(name) if name else None
@@ -100,8 +104,8 @@ def _predict(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         from fsconv.training.store import load
 
         record = load(argument, "model", tensors=False)[0]
-        kind = preset_class(record.get("preset", ""))
-        saved = argparse.Namespace(**record.get("settings", {}))
+        kind = preset_class(record["preset"])
+        saved = argparse.Namespace(**record["settings"])
         _add(parser.add_argument_group(f"{kind.name} models"), kind, saved, ["predict"])
         return
 

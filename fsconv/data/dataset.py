@@ -27,7 +27,9 @@ class ArrayCache:
     """Arrays in one nameless file, mapped back on demand: the system keeps in memory what fits."""
 
     def __init__(self, folder: str | Path | None = None):
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._folder = folder or tempfile.gettempdir()
+        # Unbuffered, so that a full disk shows in `add`, and not at some later flush.
+        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._map: mmap.mmap | None = None
         self._entries: list[tuple[int, np.dtype, tuple[int, ...]]] = []
@@ -36,15 +38,22 @@ class ArrayCache:
     def add(self, array: np.ndarray) -> int:
         """Store an array and return its index."""
         self._entries.append((self.nbytes, array.dtype, array.shape))
-        self.nbytes += self._file.write(array.tobytes())
-        self.nbytes += self._file.write(bytes(16 - self.nbytes % 16))  # aligned, and never empty
+        padding = bytes(16 - array.nbytes % 16)  # aligns the next array, and no entry is empty
+        unwritten = memoryview(array.tobytes() + padding)
+        self.nbytes += len(unwritten)
+        try:
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        except OSError as error:
+            # Not an InputError, which a reader would blame on the file that it is reading.
+            cause = f"the data cannot be cached here ({error.strerror}); name a folder with room in --cache"
+            raise OSError(error.errno, cause, self._folder) from None
         return len(self._entries) - 1
 
     def __getitem__(self, index: int) -> np.ndarray:
         """A read-only view; only the parts that are touched get read."""
         offset, dtype, shape = self._entries[index]
         if self._map is None or offset >= len(self._map):
-            self._file.flush()
             self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.ndarray(shape, dtype, self._map, offset)
 

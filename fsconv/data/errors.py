@@ -13,7 +13,10 @@ class InputError(ValueError):
         self.cause, self.path, self.line = cause, path, line
 
     def __str__(self) -> str:
+        # A file's name, a cell or a library's message may hold line breaks.
+        cause = " ".join(line.strip() for line in self.cause.splitlines())
         if self.path is None:
-            return self.cause
+            return cause
+        path = " ".join(os.fspath(self.path).splitlines())
         where = "" if self.line is None else f", line {self.line}"
-        return f"{os.fspath(self.path)}{where}: {self.cause}"
+        return f"{path}{where}: {cause}"

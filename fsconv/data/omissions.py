@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 from fsconv.data.errors import InputError
 from fsconv.data.progress import counted
+from fsconv.data.table import write_table
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,9 @@ class Omission:
             end = "its end" if self.end is None else f"{self.end:.2f} s"
             return f"{self.path} from {self.start:.2f} s to {end}: {self.cause}"
         return f"{self.path}: {self.cause}"
+
+
+def write_omissions(path: Path, omissions: Sequence[Omission]) -> None:
+    """Write a table with a row for each omission, if there are any."""
+    if omissions:
+        write_table(path, [field.name for field in fields(Omission)], map(astuple, omissions))

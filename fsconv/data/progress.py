@@ -1,17 +1,18 @@
-"""Progress bars and status lines, on standard error."""
+"""Progress bars and status lines on standard error, and the wording of counts and lists."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
+MAX_LISTED = 20
 _quiet = ContextVar("quiet", default=False)
 
 
@@ -56,3 +57,17 @@ def say(line: str) -> None:
 def counted(number: int, noun: str) -> str:
     """`1 file`, `2 files`, `3 classes`."""
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def shortened(items: Sequence[object]) -> list[str]:
+    """A line for each of the first items, and one that counts the rest."""
+    lines = [str(item) for item in items[:MAX_LISTED]]
+    if len(items) > MAX_LISTED:
+        lines.append(f"and {len(items) - MAX_LISTED} more")
+    return lines
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The rows as lines, with their cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,21 +1,24 @@
 """One training loop, cross-validation, the model file and prediction: the commands, as functions."""
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-_HOMES = {
-    "design": "designing",
-    "train": "fitting",
-    "evaluate": "crossval",
-    "predict": "prediction",
-    "load_model": "model",
-    "Model": "model",
-}
-__all__ = sorted(_HOMES)
+from fsconv.lazy import lazy_exports
 
-
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that the command line can list its options without torch.
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+if TYPE_CHECKING:
+    from fsconv.training.crossval import evaluate as evaluate
+    from fsconv.training.designing import design as design
+    from fsconv.training.fitting import train as train
+    from fsconv.training.model import Model as Model
+    from fsconv.training.model import load_model as load_model
+    from fsconv.training.prediction import predict as predict
+else:
+    __getattr__, __dir__, __all__ = lazy_exports(
+        __name__,
+        {
+            "crossval": ["evaluate"],
+            "designing": ["design"],
+            "fitting": ["train"],
+            "model": ["Model", "load_model"],
+            "prediction": ["predict"],
+        },
+    )

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,35 +18,25 @@ from fsconv import __version__
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
-from fsconv.data.labels import refuse_lookalikes
-from fsconv.data.progress import counted, say
+from fsconv.data.labels import check_classes
+from fsconv.data.progress import counted, say, shortened
 from fsconv.shape import Shape
 from fsconv.training import store
 from fsconv.training.batches import Windows
+from fsconv.training.divergence import has_diverged
 from fsconv.training.loop import Trainer
 from fsconv.training.model import Model
 from fsconv.training.options import Run
 from fsconv.training.plan import Plan
 from fsconv.training.preset import Preset
-from fsconv.training.processes import choose_device, world
+from fsconv.training.processes import choose_device, from_first, world
+from fsconv.training.splits import group_numbers
 
-MAX_CLASSES = 5000
 Paths = str | Path | Sequence[str | Path]
 
 
 def as_paths(paths: Paths) -> list[Path]:
     return [Path(paths)] if isinstance(paths, (str, Path)) else [Path(path) for path in paths]
-
-
-def writable(out: Path, folder: bool) -> Path:
-    """Refuse an output that could not be written, before the work. Returns the nearest existing folder."""
-    if out.exists() and (not out.is_dir() if folder else not out.is_file()):
-        raise InputError(f"--out must be a {'folder' if folder else 'file'}, and this is not one", out)
-    out = out.resolve()
-    nearest = next(path for path in ([out] if folder else []) + list(out.parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError("this is not a folder that can be written to", nearest)
-    return nearest
 
 
 def _carry_over(preset: Preset, made_for: Plan, plan: Plan, *stages: str) -> Preset:
@@ -75,15 +65,12 @@ class Corpus:
         self.preset.read(paths, data)
         self.data, self.segments, unit = data, data.segments, self.preset.unit
         if not data.segments:
-            raise InputError("no labelled data was found", paths[0] if paths else None)
+            left_out = f"; left out {data.omissions[0]}" if data.omissions else ""
+            raise InputError(f"no labelled data was found{left_out}", paths[0] if paths else None)
         counts = Counter(label for segment in data.segments for label in segment.labels)
         data.classes = data.classes or sorted(counts)
-        if len(data.classes) > MAX_CLASSES:
-            raise InputError(
-                f"{len(data.classes)} classes are over the limit of {MAX_CLASSES}: are these labels?"
-            )
         if labelled:
-            refuse_lookalikes(data.classes)
+            check_classes(counts)
         if labelled and len(counts) < (1 if data.output == "multilabel" else 2):
             raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
         for reason, merges in regroup(data.segments, run.group).items():
@@ -100,7 +87,7 @@ class Corpus:
         say("read {} of {}, in {}".format(*sizes))
         for note in data.notes:
             say(f"note: {note}")
-        for omission in data.omissions:
+        for omission in shortened(data.omissions):
             say(f"left out {omission}")
 
     def preset_for(self, plan: Plan) -> Preset:
@@ -150,17 +137,20 @@ class TrainingSet:
 
     def key(self, plan: Plan, *more: Any) -> str:
         """A name for all that decides what `plan` learns here, so that stale work is never taken up."""
-        preset = self.corpus.preset_for(plan)
+        preset = self.fitted(plan)
         settings = plan.settings_of("read", "fit", "net")
         what = plan.kind.name, settings, asdict(plan.recipe), plan.filter, plan.dfmax, self.seed
-        return store.fingerprint(__version__, what, self.digest(preset, self.segments), more)
+        # The state holds what the preset concluded from the files beside their arrays, such as the strand.
+        learnt = preset.saved_state(), self.corpus.data.classes, self.corpus.data.output
+        return store.fingerprint(__version__, what, learnt, self.digest(preset, self.segments), more)
 
     def digest(self, preset: Preset, segments: Sequence[Segment]) -> str:
-        digest = hashlib.sha256(repr(self.corpus.data.classes).encode())
-        numbers: dict[str, int] = {}
+        """Of the segments, their groups, and each window and target that a fitted `preset` makes of them."""
+        digest = hashlib.sha256(group_numbers(segments).tobytes())
         for segment in segments:
-            group = numbers.setdefault(segment.group, len(numbers))
-            digest.update(segment.digest + repr((segment.labels, group)).encode())
+            digest.update(segment.digest + repr(segment.labels).encode())
+            for position in preset.windows(segment, False):
+                digest.update(preset.example(segment, position, None).tobytes())
         if self.corpus.data.output == "multilabel":  # where labels depend on the window, too
             digest.update(self.corpus.targets(preset, Windows(preset, segments, training=False)).tobytes())
         return digest.hexdigest()
@@ -187,7 +177,8 @@ def train_members(
             trainer.save()
         model.nets += single.nets
         histories.append(end.history)
-        diverged |= end.diverged and not np.isfinite(end.best)
+        losses = [row["loss"] for row in end.history]
+        diverged |= from_first(partial(has_diverged, single, source.segments, losses))
     model.training = {"filter": plan.name, "recipe": asdict(plan.recipe), "seed": source.seed}
     model.training |= {"history": histories, "diverged": bool(diverged)}
 

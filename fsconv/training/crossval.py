@@ -13,12 +13,14 @@ from fsconv.data.errors import InputError
 from fsconv.data.progress import quietly, say
 from fsconv.training import store
 from fsconv.training.batches import Windows
-from fsconv.training.corpus import Corpus, Paths, TrainingSet, drop_checkpoints, train_members, writable
+from fsconv.training.corpus import Corpus, Paths, TrainingSet, as_paths, drop_checkpoints, train_members
 from fsconv.training.model import Model
 from fsconv.training.options import Evaluation, take
+from fsconv.training.outputs import Outputs, nearest_folder
 from fsconv.training.plan import Grid, Plan, make_arms
 from fsconv.training.processes import choose_device, from_first, join, world
-from fsconv.training.report import Arm, Outcome, Report, foreign_files
+from fsconv.training.recognition import earlier_report, is_of_report
+from fsconv.training.report import FILES, Arm, Outcome, Report
 from fsconv.training.splits import assign, divide, hold_out
 
 TUNING_SHARE = 0.2  # of the training folds, on which --tune judges its candidates
@@ -43,10 +45,12 @@ def evaluate(
     plans = make_arms(preset, filters, options, sweep or {}, tune or {})
     if max(run.only_folds, default=1) > run.folds:
         raise InputError(f"--only-folds goes past the {run.folds} folds")
-    cache = writable(out, folder=True)
-    if taken := foreign_files(out):
-        cause = "this is no earlier evaluation's file, and would be lost; choose another --out"
-        raise InputError(cause, taken[0])
+    only_folds = sorted(set(run.only_folds))
+    if len(only_folds) == run.folds:
+        only_folds = []
+    cache = nearest_folder(out)
+    nearest_folder(out / "folds")
+    _outputs(out, only_folds, data).check()
     join(choose_device(run.device))
     with quietly(run.quiet):
         corpora: dict[str, Corpus] = {}
@@ -56,14 +60,25 @@ def evaluate(
         parts = _folds(list(corpora.values()), run)
         arms = [Arm(name, corpora[_reading(each[0])].preset_for(each[0]), []) for name, each in plans.items()]
         for seed in range(run.seed, run.seed + run.seeds):
-            for number in sorted(set(run.only_folds)) or range(1, run.folds + 1):
+            for number in only_folds or range(1, run.folds + 1):
                 fold = Fold(corpora, parts, number, seed, run, out / "folds")
                 for arm in arms:
                     arm.outcomes.append(fold.outcome(plans[arm.name]))
-        report = Report(next(iter(corpora.values())).data, arms)
+        outputs = _outputs(out, only_folds, data)  # another run may have written a report meanwhile
+        report = Report(next(iter(corpora.values())).data, arms, only_folds, outputs.folder)
         if world()[0] == 0:
-            report.write(out)
+            with outputs.writing() as folder:
+                report.write(folder)
     return report
+
+
+def _outputs(out: Path, only_folds: list[int], data: Paths) -> Outputs:
+    """A report on some folds gets a folder of its own, unless `out` holds none or one on the same folds."""
+    if only_folds and (earlier := earlier_report(out)):
+        reported = sorted({row["fold"] for row in earlier["tables"]["folds"]})
+        if earlier.get("only_folds", reported) != only_folds:  # version 0.2 did not write that entry
+            out = out / "-".join(["only-folds", *map(str, only_folds)])
+    return Outputs(out, FILES, is_of_report, out / ".evaluate.receipt", as_paths(data))
 
 
 def _reading(plan: Plan) -> str:
@@ -133,7 +148,8 @@ class Fold:
     def _result(self, plan: Plan, tuning: bool, title: str) -> Outcome:
         source, test = self._split(plan, tuning)
         every = 0 if tuning else self.run.score_every
-        tested = source.digest(source.corpus.preset_for(plan), test)
+        preset = source.fitted(plan)
+        tested = source.digest(preset, test), _whole_files(source.corpus, test)
         key = source.key(plan, tested, plan.settings_of("predict"), every)
         path, checkpoint = self.folder / f"{key}.safetensors", self.folder / f"checkpoint-{key}"
         found = from_first(lambda: store.load(path, "fold") if path.exists() else None)
@@ -186,7 +202,20 @@ class Fold:
         record["parameters"] = sum(p.numel() for p in model.nets[0].parameters())
         if assess and not record["diverged"]:
             record["assessed"] = model.preset.assess(model, source.corpus.data, test)
-        return record, arrays | {"scores": np.nan_to_num(scores, nan=1 / len(model.classes))}
+        guess = 1 / len(model.classes)
+        scores = np.full_like(scores, guess) if record["diverged"] else np.nan_to_num(scores, nan=guess)
+        return record, arrays | {"scores": scores}
+
+
+def _whole_files(corpus: Corpus, test: Sequence[Segment]) -> list[tuple[list[str], str]]:
+    """A detector is also judged on whole files, which may change where no segment lies."""
+    if corpus.data.output != "multilabel":
+        return []
+    names: dict[Path, list[str]] = {}
+    for segment in test:
+        if segment.path is not None:
+            names.setdefault(segment.path, []).append(segment.name.removeprefix(str(segment.path)))
+    return [(marks, store.file_digest(path)) for path, marks in names.items()]
 
 
 def _rival(

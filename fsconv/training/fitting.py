@@ -2,42 +2,44 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
-from fsconv.data.progress import quietly, say
-from fsconv.training import store
+from fsconv.data.omissions import write_omissions
+from fsconv.data.progress import quietly
 from fsconv.training.batches import Windows
-from fsconv.training.corpus import Corpus, Paths, TrainingSet, drop_checkpoints, train_members, writable
+from fsconv.training.corpus import Corpus, Paths, TrainingSet, as_paths, drop_checkpoints, train_members
 from fsconv.training.metrics import Scored, accuracy_interval
 from fsconv.training.model import Model, combine
 from fsconv.training.options import Training, take
+from fsconv.training.outputs import Outputs, followed, nearest_folder
 from fsconv.training.plan import make_plan
 from fsconv.training.processes import choose_device, join, world
+from fsconv.training.recognition import is_model, is_omissions
 from fsconv.training.splits import group_numbers, hold_out
+from fsconv.training.summary import summarise
 
 
 def train(data: Paths, preset: str, out: str | Path, filters: str | None = None, **options: Any) -> Model:
     """Train on `data`, write the model to `out` and return it. `options` are those of `fsconv train`.
 
-    `model.training["held_out"]` has its accuracy on groups that it never saw. An interrupted call, made
-    again, goes on where it stopped.
+    `model.training["held_out"]` has its accuracy on groups that it never saw, and `model.training["data"]`
+    what it learnt from. An interrupted call, made again, goes on where it stopped.
     """
-    run, out = take(Training, options), Path(out)
+    run, out = take(Training, options), followed(out)
     plan = make_plan(preset, filters, options)
     if plan.filter in plan.kind.rivals:
         raise InputError(f"--filters {plan.filter} is a baseline for evaluate, and makes no model")
-    folder = writable(out, folder=False)
-    _protect(out)
+    outputs = _outputs(out, as_paths(data))
+    outputs.check()
     join(choose_device(run.device))
     with quietly(run.quiet):
-        corpus = Corpus(data, plan, run, folder)
+        corpus = Corpus(data, plan, run, nearest_folder(out.parent))
         segments, held = hold_out(corpus.segments, run.holdout, run.seed)
         if run.holdout and not held:
-            say("note: there are too few groups to hold any out, so no accuracy is measured")
+            corpus.data.notes.append("There are too few groups to hold any out, so no accuracy is measured.")
         source = TrainingSet(corpus, segments, run.seed)
         model = source.untrained(plan)
         checkpoint = out.with_name(f"{out.name}.checkpoint-{source.key(plan)}")
@@ -45,22 +47,23 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
         if model.training["diverged"]:
             drop_checkpoints(checkpoint)
             raise InputError(f"training diverged at --lr {plan.recipe.lr:g}; try a lower one")
+        model.training["data"] = summarise(corpus.data, model.preset.unit, held)
         model.training["notes"] = corpus.data.notes
-        model.training["omissions"] = [asdict(omission) for omission in corpus.data.omissions]
         model.training["held_out"] = _measure(model, corpus, held) if held else None
         if world()[0] == 0:
-            model.save(out)
+            model_name, omissions_name = outputs.names
+            with outputs.writing() as folder:
+                model.save(folder / model_name)
+                write_omissions(folder / omissions_name, corpus.data.omissions)
         drop_checkpoints(checkpoint)
     return model
 
 
-def _protect(out: Path) -> None:
-    """A slip of the tab key must not replace a label table with a model."""
-    if out.exists() and out.stat().st_size:
-        try:
-            store.load(out, "model", tensors=False)
-        except InputError:
-            raise InputError("this exists and is not a model file, so it will not be replaced", out) from None
+def _outputs(out: Path, inputs: list[Path]) -> Outputs:
+    def recognise(path: Path) -> bool:
+        return is_model(path) if path == out else is_omissions(path)
+
+    return Outputs(out.parent, [out.name, f"{out.name}.skipped.csv"], recognise, None, inputs)
 
 
 def _measure(model: Model, corpus: Corpus, held: list[Segment]) -> dict[str, Any]:

@@ -1,37 +1,41 @@
-"""The unfinished output of `predict`, kept so that an interrupted run can go on."""
+"""The unfinished output of `predict`, kept so that an interrupted run goes on after its last whole file."""
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
+from filelock import FileLock, Timeout
 
 from fsconv.data.errors import InputError
-from fsconv.data.files import write_json
+from fsconv.data.omissions import Omission
+from fsconv.training.preset import Tally
+from fsconv.training.store import fingerprint
 
-VERSION = 1
 SAVE_SECONDS = 2.0
-SPENT_BYTES = 2**24  # scores of finished files that may pile up; dropping them costs a sync
 
 
 @dataclass(frozen=True)
-class Mark:
-    """The state of the output after a whole number of files."""
+class Entry:
+    """One finished input file, and the state of the output after it."""
 
-    files: int = 0
-    rows: int = 0
-    table_bytes: int = 0
-    score_bytes: int = 0  # where the next file's scores start
-    skipped: Sequence[Sequence[str]] = ()  # (path, cause)
-    carry: dict[str, Any] = field(default_factory=dict)
+    key: str  # of the settings and the file
+    table_bytes: int
+    tally: Tally
+    omissions: list[Omission]
+    skipped: bool  # given up as a whole, for the cause in its one omission
+
+    @classmethod
+    def from_json(cls, line: bytes) -> Entry:
+        fields = json.loads(line)
+        fields["tally"] = Tally(**fields["tally"])
+        fields["omissions"] = [Omission(**omission) for omission in fields["omissions"]]
+        return cls(**fields)
 
 
 def stamp(path: Path) -> tuple[str, int, int]:
@@ -43,103 +47,78 @@ def stamp(path: Path) -> tuple[str, int, int]:
     return str(path), status.st_size, status.st_mtime_ns
 
 
-def size(file: IO[Any]) -> int:
-    file.flush()
-    return os.fstat(file.fileno()).st_size
-
-
 class Journal:
-    """Three hidden files beside the output: the rows so far, the current file's scores, and a `Mark`.
+    """Hidden files beside the output: the rows so far, a log with a line for each `Entry`, and a lock."""
 
-    Only a preset knows how windows become rows. So a run resumes inside a long file by reading it again from
-    its start, with the first `known` windows' scores taken from here and not from the network.
-    """
-
-    def __init__(self, out: Path, settings: Any, stamps: Sequence[Any], classes: int):
-        self.out, self.width = out.resolve(), 4 * classes
-        self.paths = [
-            self.out.with_name(f".{self.out.name}.{end}") for end in ("partial", "scores", "journal")
-        ]
-        # keys[n] names the settings and the first n files, so the files after those may come and go.
-        self.keys = [""]
-        for item in (settings, *stamps, None):
-            self.keys.append(hashlib.sha256(ascii((self.keys[-1], item)).encode()).hexdigest())
-        del self.keys[0]
+    def __init__(self, out: Path, settings: Any, files: Sequence[Path]):
+        self.out = out
+        self.table_path = out.with_name(f".{out.name}.partial")
+        self._log_path = out.with_name(f".{out.name}.journal")
+        self._lock = FileLock(out.with_name(f".{out.name}.lock"), timeout=0)
+        settings_key = fingerprint(settings)
+        self._keys = [fingerprint(settings_key, stamp(path)) for path in files]
+        self.entries: list[Entry] = []
 
     def __enter__(self) -> Journal:
         self.out.parent.mkdir(parents=True, exist_ok=True)
-        self.table = open(self.paths[0], "a", encoding="utf-8", errors="backslashreplace", newline="")
         try:
-            fcntl.flock(self.table, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.table.close()
+            self._lock.acquire()
+        except Timeout:
             raise InputError("another run is writing this file", self.out) from None
-        except OSError:
-            pass  # some cluster file systems have no locks
-        self.scores, self.replay = open(self.paths[1], "ab"), open(self.paths[1], "rb")
-        self.mark, end = self._read()
-        self.known = (end - self.mark.score_bytes) // self.width
-        self.table.truncate(self.mark.table_bytes)
-        self.scores.truncate(end)
-        self.replay.seek(self.mark.score_bytes)
-        self.closed = False
-        self._save()  # what was just cut off must not be looked for again
+        self.table = open(self.table_path, "a", encoding="utf-8", errors="backslashreplace", newline="")
+        self._log = open(self._log_path, "a+b")
+        self._resume()
+        self.drop_unfinished_rows()
+        self._saved_entries, self._saved_at = len(self.entries), time.monotonic()
         return self
 
-    def _read(self) -> tuple[Mark, int]:
-        """The mark to go on from, and the end of the usable scores."""
-        try:
-            saved = json.loads(self.paths[2].read_text(encoding="utf-8"))
-            mark, (finished, current), end = Mark(**saved["mark"]), saved["keys"], saved["score_bytes"]
-            intact = size(self.table) >= mark.table_bytes
-            if saved["version"] == VERSION and finished == self.keys[mark.files] and intact:
-                if current == self.keys[mark.files + 1] and mark.score_bytes <= end <= size(self.scores):
-                    return mark, end
-                return replace(mark, score_bytes=0), 0
-        except (OSError, ValueError, LookupError, TypeError):
-            pass  # there is none, or none of use
-        return Mark(), 0
+    def _resume(self) -> None:
+        """Take up the log's entries as far as they match the files, and cut off the rest."""
+        usable_bytes, table_bytes = 0, self._table_bytes()
+        self._log.seek(0)
+        for key, line in zip(self._keys, self._log, strict=False):
+            try:
+                entry = Entry.from_json(line)
+            except (ValueError, LookupError, TypeError):  # cut short by a crash
+                break
+            if entry.key != key or entry.table_bytes > table_bytes or not line.endswith(b"\n"):
+                break
+            self.entries.append(entry)
+            usable_bytes += len(line)
+        self._log.seek(usable_bytes)
+        self._log.truncate()
 
-    def recall(self) -> np.ndarray:
-        """The next known window's scores (classes,)."""
-        return np.frombuffer(self.replay.read(self.width), np.float32).copy()
+    def _table_bytes(self) -> int:
+        self.table.flush()
+        return os.fstat(self.table.fileno()).st_size
 
-    def remember(self, scores: np.ndarray) -> None:
-        self.scores.write(scores.astype(np.float32, copy=False).tobytes())
-        if time.monotonic() - self.saved > SAVE_SECONDS:
-            self._save()
+    def drop_unfinished_rows(self) -> None:
+        self.table.truncate(self.entries[-1].table_bytes if self.entries else 0)
 
-    def advance(self, rows: int, carry: dict[str, Any], skipped: Sequence[Sequence[str]]) -> None:
-        """One more file is dealt with. Its scores are no longer needed."""
-        self.mark = Mark(self.mark.files + 1, rows, size(self.table), size(self.scores), skipped, carry)
-        if self.mark.score_bytes > SPENT_BYTES:
-            self.scores.truncate(0)
-            self.mark = replace(self.mark, score_bytes=0)
-            self._save()
+    def finish_file(self, tally: Tally, omissions: list[Omission], skipped: bool) -> None:
+        key = self._keys[len(self.entries)]
+        self.entries.append(Entry(key, self._table_bytes(), tally, omissions, skipped))
+        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+            self.save()
 
-    def _save(self) -> None:
-        for file in (self.table, self.scores):
-            file.flush()
-            os.fsync(file.fileno())
-        keys = self.keys[self.mark.files : self.mark.files + 2]
-        write_json(
-            self.paths[2],
-            {"version": VERSION, "keys": keys, "mark": asdict(self.mark), "score_bytes": size(self.scores)},
-        )
-        self.saved = time.monotonic()
-
-    def finish(self, keep: bool) -> None:
-        """Put the table in the output's place, or drop it."""
-        if keep:
-            self._save()
-            os.replace(self.paths[0], self.out)
-        for path in self.paths:
-            path.unlink(missing_ok=True)
-        self.closed = True
+    def save(self) -> None:
+        """The rows reach the disk before the entries that vouch for them."""
+        self.table.flush()
+        os.fsync(self.table.fileno())
+        for entry in self.entries[self._saved_entries :]:
+            self._log.write(json.dumps(asdict(entry)).encode() + b"\n")
+        self._log.flush()
+        self._saved_entries, self._saved_at = len(self.entries), time.monotonic()
 
     def __exit__(self, *_: object) -> None:
-        with self.table, self.scores, self.replay:
-            if not self.closed and (self.mark.files or size(self.scores)):
-                self._save()
-            elif not self.closed:
-                self.finish(keep=False)
+        """Keep the files only if there is something to resume."""
+        try:
+            with self.table, self._log:
+                if self.table_path.exists() and not all(entry.skipped for entry in self.entries):
+                    self.save()
+                else:
+                    self.table_path.unlink(missing_ok=True)
+                    self._log_path.unlink()
+        finally:
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+            self._lock.release()

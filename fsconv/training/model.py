@@ -120,7 +120,7 @@ class Model:
 
     def save(self, path: str | Path) -> None:
         """Write the one file that `load_model` reads, atomically."""
-        state = {name: value for name, value in self.preset.state.items() if not name.startswith("_")}
+        state = self.preset.saved_state()
         arrays = {name: state.pop(name) for name in list(state) if isinstance(state[name], np.ndarray)}
         tensors = store.prefixed("state", arrays)
         for member, net in enumerate(self.nets):
@@ -138,18 +138,28 @@ class Model:
         store.save(path, "model", record, tensors)
 
 
+class _SavedState(dict[str, Any]):
+    """A preset's state as a file gave it. Only the preset knows which entries it needs."""
+
+    def __missing__(self, key: str) -> Any:
+        raise InputError(f"the model file is damaged: its state lacks {key!r}")
+
+
 def load_model(path: str | Path, device: str | None = None, **settings: Any) -> Model:
     """Open a model file. `settings` are those of its preset that apply to prediction."""
     record, tensors = store.load(path, "model")
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise InputError("the model has weights that are not numbers; train it again, at a lower --lr", path)
     target = choose_device(device)
+    kind = preset_class(record["preset"])
+    free = [name for name, field in options(kind).items() if field.metadata["stage"] == "predict"]
+    if fixed := [name for name in settings if name not in free]:
+        raise InputError(f"{flag(fixed[0])} is no option for predicting with a {kind.name} model")
+    settings = checked(kind, settings)
     try:
-        kind = preset_class(record["preset"])
-        free = [name for name, f in options(kind).items() if f.metadata["stage"] == "predict"]
-        if fixed := [name for name in settings if name not in free]:
-            raise InputError(f"{flag(fixed[0])} is no option for predicting with a {kind.name} model")
-        preset = kind(**checked(kind, {**record["settings"], **settings}))
-        preset.state = record["state"] | {k: t.numpy() for k, t in store.under("state", tensors).items()}
-        preset.check()
+        preset = kind(**checked(kind, record["settings"]) | settings)
+        arrays = {name: tensor.numpy() for name, tensor in store.under("state", tensors).items()}
+        preset.state = _SavedState(record["state"] | arrays)
         shapes = [Shape.from_dict(shape) for shape in record["shapes"]]
         model = Model(preset, record["classes"], record["output"], shapes, [], target)
         model.training = record["training"]
@@ -158,8 +168,12 @@ def load_model(path: str | Path, device: str | None = None, **settings: Any) -> 
                 net = model.build(member)
             net.load_state_dict(store.under(f"net.{member}", tensors))
             model.nets.append(net.eval())
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"the model file is damaged: {error}", path) from error
+        if store.under(f"net.{len(model.nets)}", tensors):
+            raise ValueError("it holds more networks than it lists")
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        if "memory" in str(error):  # the device's fault, not the file's
+            raise
+        cause = str(error).removeprefix("the model file is damaged: ")
+        raise InputError(f"the model file is damaged: {cause[:200]}", path) from error
+    preset.check()
     return model

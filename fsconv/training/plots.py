@@ -14,8 +14,6 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fsconv.data.files import atomic
-
 MAX_PANELS = 9
 MAX_NAMED_CLASSES = 40
 
@@ -27,8 +25,7 @@ def _figure(path: Path, width: float, height: float) -> Iterator[Figure]:
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure((width, height), layout="constrained")
         yield figure
-        with atomic(path) as scratch:
-            figure.savefig(scratch, dpi=110)
+        figure.savefig(path, dpi=110)
 
 
 def draw_epochs(path: Path, rows: Sequence[Mapping[str, Any]], unit: str) -> None:

@@ -57,6 +57,9 @@ class Preset:
     def check(self) -> None:
         """Raise InputError for settings that don't go together."""
 
+    def saved_state(self) -> dict[str, Any]:
+        return {name: value for name, value in self.state.items() if not name.startswith("_")}
+
     # Reading and fitting
 
     def read(self, paths: Sequence[Path], data: Dataset) -> None:

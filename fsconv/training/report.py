@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,40 +13,23 @@ from typing import Any
 import numpy as np
 
 from fsconv.data.dataset import Dataset, Output
-from fsconv.data.files import open_text, write_json
+from fsconv.data.files import write_json
+from fsconv.data.omissions import write_omissions
+from fsconv.data.progress import aligned
 from fsconv.data.table import write_table
 from fsconv.training.metrics import Scored, accuracy_interval, jackknife
 from fsconv.training.model import combine
 from fsconv.training.preset import Preset
 from fsconv.training.splits import group_numbers
+from fsconv.training.summary import describe, summarise
 
 VERSION = 1
-_TABLES = (
-    "summary",
-    "differences",
-    "classes",
-    "confusion",
-    "folds",
-    "epochs",
-    "scores",
-    "extra",
-    "detections",
+_TABLES = ("summary", "differences", "classes", "confusion", "folds", "epochs", "extra", "detections")
+FILES = (
+    *(f"{name}.csv" for name in _TABLES),
+    *("scores.csv", "skipped.csv", "report.json", "epochs.png", "confusion.png"),
 )
 Table = list[dict[str, Any]]
-
-
-def foreign_files(folder: Path) -> list[Path]:
-    """The files that a report would replace or remove, and that no report wrote."""
-    tables = [folder / f"{name}.csv" for name in _TABLES]
-    ours = [path for path in tables if path.is_file() and _is_ours(path)]
-    others = [] if ours else [folder / name for name in ("report.json", "epochs.png", "confusion.png")]
-    return [path for path in tables + others if path.exists() and path not in ours]
-
-
-def _is_ours(table: Path) -> bool:
-    """Every table's first column is `filter`; a spreadsheet may have saved it again."""
-    with open_text(table, errors="replace") as file:
-        return bool(re.match(r'"?filter\b', file.read(8)))
 
 
 @dataclass
@@ -101,9 +83,13 @@ def _ranking(runs: Sequence[Scored], measure: str) -> float:
 class Report:
     """`tables` maps a name to its rows, and each is written as NAME.csv. `str` gives the main figures."""
 
-    def __init__(self, data: Dataset, arms: Sequence[Arm]):
+    def __init__(self, data: Dataset, arms: Sequence[Arm], only_folds: Sequence[int], folder: Path):
         self.data, self.arms, self.groups = data, arms, group_numbers(data.segments)
         self.notes, self.unit = list(data.notes), arms[0].preset.unit
+        self.only_folds = list(only_folds)  # empty if all the folds were run
+        if only_folds:
+            self.notes.append(f"The figures cover only some folds: {', '.join(map(str, only_folds))}.")
+        self.folder = folder  # where the files belong
         self.entries: list[Entry] = []
         pairs: list[tuple[Entry, Entry]] = []
         for arm in arms:
@@ -247,8 +233,6 @@ class Report:
     def write(self, folder: Path) -> None:
         from fsconv.training import plots
 
-        for name in set(_TABLES) - {"scores", *self.tables}:
-            (folder / f"{name}.csv").unlink(missing_ok=True)  # an earlier run's, which would mislead
         for name, rows in self.tables.items():
             header = list(dict.fromkeys(key for row in rows for key in row)) or ["filter"]
             write_table(folder / f"{name}.csv", header, ([row.get(key) for key in header] for row in rows))
@@ -259,7 +243,9 @@ class Report:
             for a in self.arms
         }
         whole = {"version": VERSION, "notes": self.notes, "tables": self.tables, "shapes": shapes}
+        whole |= {"data": summarise(self.data, self.unit), "only_folds": self.only_folds}
         write_json(folder / "report.json", _strict(whole))
+        write_omissions(folder / "skipped.csv", self.data.omissions)
         plots.draw_epochs(folder / "epochs.png", self.tables["epochs"], self.unit)
         if self.data.output != "multilabel":
             matrices = {entry.name: self.confusion(entry) for entry in self.entries}
@@ -287,7 +273,7 @@ class Report:
         rows.append(
             ["majority", *(f"{first[p + 'majority']:.1%} of {first[p + 'count']}" for p in levels), "", ""]
         )
-        blocks = [_aligned(rows)]
+        blocks = [aligned(rows)]
 
         names = {f"{p}accuracy": f"{unit}s right, points" for p, unit in levels.items()} | {
             "auroc": "AUROC x 100"
@@ -299,20 +285,14 @@ class Report:
                     *(100 * row[k] for k in ("difference", "low", "high"))
                 )
                 rows.append([f"{row['filter']} - {row['minus']}", names[row["measure"]], size])
-        blocks += [_aligned(rows)] if len(rows) > 1 else []
+        blocks += [aligned(rows)] if len(rows) > 1 else []
         if extra := self.tables.get("extra"):
             cells = [
                 [f"{v:.4g}" if isinstance(v, float) else str(v) for v in map(r.get, extra[0])] for r in extra
             ]
-            blocks.append(_aligned([[name.replace("_", " ") for name in extra[0]], *cells]))
-        if self.notes:
-            blocks.append("\n".join(f"note: {note}" for note in self.notes))
+            blocks.append(aligned([[name.replace("_", " ") for name in extra[0]], *cells]))
+        blocks.append(describe(summarise(self.data, self.unit), self.notes))
         return "\n\n".join(blocks)
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _strict(value: Any) -> Any:

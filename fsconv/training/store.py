@@ -12,13 +12,23 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from fsconv import __version__
+from fsconv.atomic import atomic
 from fsconv.data.errors import InputError
-from fsconv.data.files import atomic
 
 if TYPE_CHECKING:  # `predict --help` reads a record, and should not wait for torch
     import torch
 
-VERSIONS = {"model": 2, "checkpoint": 1, "fold": 1}
+VERSIONS = {"model": 3, "checkpoint": 2, "fold": 2}
+_MODEL_ENTRIES = {
+    "preset": str,
+    "settings": dict,
+    "state": dict,
+    "classes": list,
+    "output": str,
+    "shapes": list,
+    "members": int,
+    "training": dict,
+}
 Tensors = dict[str, "torch.Tensor"]
 
 
@@ -33,17 +43,36 @@ def fingerprint(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=_plain).encode()).hexdigest()[:20]
 
 
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**16):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _checksum(record: Mapping[str, Any], tensors: Tensors) -> str:
+    """SHA-256 of the record's JSON, and then of each tensor's bytes in the order of their names."""
+    import torch
+
+    digest = hashlib.sha256(json.dumps(record, default=_plain).encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def save(path: str | Path, kind: str, record: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:
     """Write tensors or arrays, and their record, atomically."""
     import torch
     from safetensors.torch import save_file
 
-    head = {"format": kind, "version": VERSIONS[kind], "written_by": __version__}
-    metadata = {"fsconv": json.dumps({**head, **record}, default=_plain)}
+    record = {"format": kind, "version": VERSIONS[kind], "written_by": __version__, **record}
     flat = {
         name: torch.from_numpy(t.copy()) if isinstance(t, np.ndarray) else t.detach().cpu().contiguous()
         for name, t in tensors.items()
     }
+    metadata = {"fsconv": json.dumps({**record, "checksum": _checksum(record, flat)}, default=_plain)}
     with atomic(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode
@@ -55,7 +84,7 @@ def save(path: str | Path, kind: str, record: Mapping[str, Any], tensors: Mappin
 
 
 def load(path: str | Path, kind: str, tensors: bool = True) -> tuple[dict[str, Any], Tensors]:
-    """(record, tensors on the CPU). Nothing in the file is executed."""
+    """(record, tensors on the CPU). Nothing in the file is executed. The checksum needs the tensors."""
     if not Path(path).is_file():
         raise InputError("no such file", path)
     try:
@@ -63,15 +92,43 @@ def load(path: str | Path, kind: str, tensors: bool = True) -> tuple[dict[str, A
             record = json.loads(file.metadata()["fsconv"])
             found, version = record["format"], int(record["version"])
             content = {name: file.get_tensor(name) for name in file.keys() if tensors}  # noqa: SIM118
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError):
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, OverflowError):
         raise InputError(f"this is not an fsconv {kind} file, or it is damaged", path) from None
     if found != kind:
         raise InputError(f"this is an fsconv {found} file, not a {kind} file", path)
     if version > VERSIONS[kind]:
         raise InputError(f"a later fsconv wrote this {kind} file (format {version}); please upgrade", path)
-    if kind == "model" and version == 1 and record.get("preset") == "birdsong":
-        record["settings"] = {**record.get("settings", {}), "head": "dense"}  # the only one that it had
+    if kind == "model":
+        _check_model_record(record, path)
+        if version == 1 and record["preset"] == "birdsong":
+            record["settings"]["head"] = "dense"  # the only one that it had
+    if tensors and not _is_intact(record, content):
+        way_out = "copy it again, or train again" if kind == "model" else "delete it"
+        raise InputError(f"the {kind} file is damaged: its content is not as written; {way_out}", path)
     return record, content
+
+
+def _check_model_record(record: Mapping[str, Any], path: str | Path) -> None:
+    """Refuse a record whose entries have the wrong form. Formats 1 and 2 have no checksum to show that."""
+    faults = [key for key, kind in _MODEL_ENTRIES.items() if not isinstance(record.get(key), kind)]
+    if not faults:
+        classes, output = record["classes"], record["output"]
+        sound = {
+            "members": record["members"] >= 1,
+            "output": output in ("softmax", "multilabel") or (output == "logit" and len(classes) == 2),
+            "classes": all(isinstance(name, str) for name in classes) and len(set(classes)) == len(classes),
+        }
+        faults = [key for key, is_sound in sound.items() if not is_sound]
+    if faults:
+        raise InputError(f"the model file is damaged: its entry {faults[0]!r} is malformed", path)
+
+
+def _is_intact(record: Mapping[str, Any], tensors: Tensors) -> bool:
+    rest = {key: value for key, value in record.items() if key != "checksum"}
+    if record["format"] != "model" or int(record["version"]) >= 3:
+        return record.get("checksum") == _checksum(rest, tensors)
+    # With no checksum, the sign of an interrupted copy is a layer whose weights are all zero.
+    return all(tensor.any() for name, tensor in tensors.items() if name.endswith("weight"))
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Any]) -> Tensors:

@@ -64,7 +64,7 @@ def test_each_preset_lists_its_options(capsys, command, preset):
 
 def test_from_files_to_answers(folder, capsys):
     assert main(["shapes", "data", "--preset", "gene", "--dfmax", "5", "--out", "shapes"]) == 0
-    assert {path.name for path in (folder / "shapes").iterdir()} == {"shapes.json", "shapes.png"}
+    assert {path.name for path in (folder / "shapes").glob("[!.]*")} == {"shapes.json", "shapes.png"}
     assert (
         main(
             ["train", "data/A.fasta", *SMALL, "data/C.fasta", "--epochs", "12", "--lr", "0.01", "--out", "m"]
@@ -94,7 +94,7 @@ def test_info_says_what_runs_where(capsys):
         ("train data --preset gene --out m --epochs many", "--epochs many: expected a whole number"),
         ("train data --preset gene --out data/A.fasta/m", "not a folder that can be written to"),
         ("train data --preset gene --out m --cache data/A.fasta", "data/A.fasta: File exists"),
-        ("evaluate data --preset gene --out data/A.fasta", "--out must be a folder"),
+        ("evaluate data --preset gene --out data/A.fasta", "not a folder that can be written to"),
         ("evaluate data --preset gene --out o --sweep lr", "expected NAME=A,B"),
         ("evaluate data --preset gene --out o --filters shaped,3x3", "--filters 3x3: expected"),
         ("predict data/A.fasta data --out s.csv", "data/A.fasta: this is not an fsconv model file"),

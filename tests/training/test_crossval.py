@@ -9,6 +9,7 @@ from toy_preset import Toy, after, labels, shown  # noqa: F401
 
 from fsconv.data.errors import InputError
 from fsconv.training import evaluate, plots
+from fsconv.training.model import Model
 from fsconv.training.plan import make_arms
 
 pytestmark = pytest.mark.usefixtures("labels")
@@ -126,12 +127,18 @@ def test_half_the_data_is_half_the_training_windows_and_all_the_test_windows(run
 
 def test_tuning_never_sees_the_test_fold(run, tmp_path, monkeypatch):
     scored = []
-    example = Toy.example
-    monkeypatch.setattr(Toy, "example", lambda p, s, at, rng: scored.append(s.name) or example(p, s, at, rng))
+    score_windows = Model.score_windows
+
+    def recording(model, windows):
+        scored.extend(segment.name for segment, _ in windows)
+        return score_windows(model, windows)
+
+    monkeypatch.setattr(Model, "score_windows", recording)
     report = run(filters="5", tune={"lr": [1e-9, 0.05]}, only_folds=2, epochs=10, score_every=0)
     assert report.tables["folds"][0]["chosen"] == "5+lr=0.05"
     tested = {row["name"] for row in table(tmp_path, "scores")}
     assert set(scored[-18:]) == tested and not tested & set(scored[:-18])
+    assert not tested & set().union(*shown("trained"), *shown("fit"))
 
 
 def test_an_ensemble_is_reported_three_ways(run):
@@ -154,7 +161,7 @@ def test_divergence_in_a_sweep_is_a_finding(run):
     ("options", "message"),
     [
         ({"folds": 11}, "10 groups are too few for 11 folds"),
-        ({"group": "label", "folds": 3}, "every class lies in a single group"),
+        ({"group": "site", "folds": 6}, "5 groups are too few for 6 folds"),
         ({"only_folds": "6"}, "past the 5 folds"),
         ({"sweep": {"lr": [0.1, "fast"]}}, "--lr fast"),
     ],
@@ -165,19 +172,35 @@ def test_impossible_runs_are_refused_at_once(run, tmp_path, options, message):
     assert not shown("trained") and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["scores.csv", "detections.csv", "report.json"])
-def test_a_users_file_in_the_output_folder_is_not_replaced(run, tmp_path, name):
-    (tmp_path / "out/folds").mkdir(parents=True)
-    (tmp_path / "out" / name).write_text("mine")
-    with pytest.raises(InputError, match=f"{name}: .*would be lost"):
-        run()
+def test_classes_that_each_lie_in_one_group_are_refused(run, tmp_path):
+    (tmp_path / "labels.csv").write_text("seed,label,group\n1,slow,a\n2,slow,a\n3,fast,b\n4,fast,b")
+    with pytest.raises(InputError, match="every class lies in a single group"):
+        run(folds=2)
 
 
-def test_nor_is_one_that_was_put_beside_an_earlier_report(run, tmp_path):
+def test_a_report_on_some_folds_replaces_no_other(run, tmp_path):
+    options = {"filters": "5", "folds": 3, "epochs": 1}
+    out = tmp_path / "out"
+    assert run(only_folds=1, **options).folder == run(only_folds=1, **options).folder == out
+    assert run(only_folds=2, **options).folder == out / "only-folds-2"
+    assert run(**options).folder == out
+    whole = (out / "summary.csv").read_text()
+    part = run(only_folds="3,1", **options)
+    assert (out / "summary.csv").read_text() == whole
+    assert part.folder == out / "only-folds-1-3" and "only some folds: 1, 3" in str(part)
+
+
+@pytest.mark.parametrize("change", ["state", "windows"])
+def test_folds_are_trained_again_when_the_same_arrays_are_used_otherwise(run, monkeypatch, change):
     run(filters="5", only_folds=1, epochs=1)
-    (tmp_path / "out/detections.csv").write_text("path,start,end,label,score\n")
-    with pytest.raises(InputError, match=r"detections\.csv: .*would be lost"):
-        run(filters="5", only_folds=1, epochs=1)
+    fit = Toy.fit
+    if change == "state":  # as when a file's strands change
+        monkeypatch.setattr(Toy, "fit", lambda toy, *more: fit(toy, *more) or toy.state.update(flip=True))
+    else:
+        monkeypatch.setattr(Toy, "windows", lambda *_, **__: (0, 8, 16))
+    Toy.seen.clear()
+    run(filters="5", only_folds=1, epochs=1)
+    assert len(shown("trained")) == 72
 
 
 def test_any_class_name_can_be_drawn(tmp_path):

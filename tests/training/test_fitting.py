@@ -148,7 +148,7 @@ def test_a_failed_run_loses_no_earlier_file(fit, tmp_path):
     with pytest.raises(InputError, match="diverged"):
         fit(optimizer="sgd", lr=1e30)
     assert (tmp_path / "model").read_bytes() == before
-    with pytest.raises(InputError, match="not a model file"):
+    with pytest.raises(InputError, match="would be lost"):
         fit("labels.csv")
     with pytest.raises(InputError, match="must be a file"):
         fit(".")

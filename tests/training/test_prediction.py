@@ -6,8 +6,9 @@ import pytest
 from toy_preset import Toy, after, labels, shown  # noqa: F401
 
 from fsconv.data.errors import InputError
-from fsconv.training import journal, predict, train
+from fsconv.data.omissions import Omission
 from fsconv.training import model as model_module
+from fsconv.training import predict, train
 from fsconv.training.model import combine
 
 KINDS = ("slow", "middle", "fast")
@@ -60,34 +61,41 @@ def test_a_file_that_breaks_off_is_listed_and_leaves_no_rows(score, tmp_path):
 @pytest.mark.parametrize("killed", [False, True])
 def test_an_interrupted_run_keeps_the_old_output_and_resumes(score, tmp_path, monkeypatch, killed):
     _, whole = score()
-    (tmp_path / "out.csv").write_text("earlier")
+    score(tmp_path / "in/0.txt")
+    earlier = (tmp_path / "out.csv").read_text()
     after(75, stop)
     with pytest.raises(KeyboardInterrupt):
         score()
-    assert (tmp_path / "out.csv").read_text() == "earlier"
+    assert (tmp_path / "out.csv").read_text() == earlier
     if killed:  # in mid-row
         with open(tmp_path / ".out.csv.partial", "a") as file:
             file.write("61,3.t")
+        with open(tmp_path / ".out.csv.journal", "a") as file:
+            file.write('{"key": "')
     Toy.seen.clear()
     _, resumed = score()
     assert shown("scan") == [{"3.txt"}, {"4.txt"}, {"5.TXT"}]
     assert [row | {"score": 0} for row in resumed] == [row | {"score": 0} for row in whole]
-    assert not list(tmp_path.glob(".*"))
+    assert [path.name for path in tmp_path.glob(".*")] == [".out.csv.receipt"]
 
 
-@pytest.mark.parametrize("spent", [0, 2**24])
-def test_a_run_resumes_inside_a_long_file(score, tmp_path, monkeypatch, spent):
-    monkeypatch.setattr(journal, "SPENT_BYTES", spent)
-    (tmp_path / "in/1.txt").write_text("\n".join(f"{KINDS[n % 3]} {n}\nnone" for n in range(200)))
-    done, whole = score(digits=3)
-    for examples in (200, 300):
-        after(examples, stop)
-        with pytest.raises(KeyboardInterrupt):
-            score(digits=3)
-    again, resumed = score(digits=3)
-    assert resumed == whole
-    assert again.windows == done.windows - 160  # five batches of 32 had been scored
-    assert not list(tmp_path.glob(".*"))
+def test_omissions_reach_the_files_and_keep_the_rows_even_after_an_interruption(score, tmp_path):
+    (tmp_path / "in/0.txt").write_text("slow 1\ngap\nslow 2")
+    after(75, stop)
+    with pytest.raises(KeyboardInterrupt):
+        score()
+    Toy.seen.clear()
+    done, rows = score()
+    assert {"0.txt"} not in shown("scan")
+    assert [row["file"] for row in rows].count("0.txt") == 2
+    assert (done.skipped, done.omissions) == ([], [Omission(tmp_path / "in/0.txt", "a gap", 1.0, 2.0)])
+    listed = (tmp_path / "out.csv.skipped.csv").read_text().splitlines()
+    assert listed == ["path,cause,start,end,records", f"{tmp_path / 'in/0.txt'},a gap,1.0,2.0,"]
+
+
+def test_the_header_outlives_a_first_file_that_breaks_off(score, tmp_path):
+    (tmp_path / "in/0.txt").write_text("fast 1\n" * 50 + "corrupt")
+    assert [row["row"] for row in score()[1]] == [str(n) for n in range(100)]
 
 
 def test_two_runs_cannot_write_one_output(score):
@@ -101,7 +109,7 @@ def test_two_runs_cannot_write_one_output(score):
 
 def test_an_earlier_output_among_the_inputs_is_replaced_and_a_users_file_is_not(score, tmp_path):
     assert score(out="in/found.txt")[0].files == score(out="in/found.txt")[0].files == 6
-    with pytest.raises(InputError, match="also an input"):
+    with pytest.raises(InputError, match="would be lost"):
         score(out="in/0.txt")
 
 
@@ -118,7 +126,8 @@ def test_stale_work_is_not_resumed(score, tmp_path, change):
 
 
 def test_bad_jobs_lose_nothing(score, tmp_path, monkeypatch):
-    (tmp_path / "out.csv").write_text("earlier")
+    score()
+    earlier = (tmp_path / "out.csv").read_text()
     (tmp_path / "bad.txt").write_text("corrupt")
     (tmp_path / "empty").mkdir()
     for arguments, message in [
@@ -135,7 +144,7 @@ def test_bad_jobs_lose_nothing(score, tmp_path, monkeypatch):
     monkeypatch.setattr(Toy, "skips_bad_files", False)
     with pytest.raises(InputError, match="corrupt"):
         score([tmp_path / "in", tmp_path / "bad.txt"])
-    assert (tmp_path / "out.csv").read_text() == "earlier" and (tmp_path / "bad.txt").read_text() == "corrupt"
+    assert (tmp_path / "out.csv").read_text() == earlier and (tmp_path / "bad.txt").read_text() == "corrupt"
 
 
 def test_memory_does_not_grow_with_a_file(score, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from torch import nn
 
 import fsconv
 from fsconv.data.errors import InputError
+from fsconv.data.omissions import Omission
 from fsconv.data.table import read_table
 from fsconv.training import presets
 from fsconv.training.options import Recipe, option
@@ -90,11 +91,14 @@ class Toy(Preset):
         return ["row", "file", "label", "score"]
 
     def scan(self, path):
-        """A line is `LABEL SEED`, or `none`."""
+        """A line is `LABEL SEED`, `none`, `gap` or `corrupt`."""
         self.seen.append(("scan", {path.name}))
         for number, line in enumerate(path.read_text().splitlines(), 1):
             if line == "corrupt":
                 raise InputError("corrupt", path, number)
+            if line == "gap":
+                yield Omission(path, "a gap", number - 1.0, float(number)), None
+                continue
             if Toy.on_example:
                 Toy.on_example()
             yield None, None if line == "none" else signal(line.split()[:1], int(line.split()[1]))[:WINDOW]
