@@ -130,7 +130,7 @@ def test_two_processes_under_torchrun_train_the_model_that_one_does(folder):
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("held out") == 1
+    assert done.stdout.count("held out:") == 1
     assert main([*job, "--out", "one"]) == 0
     torch.testing.assert_close(load_file("two"), load_file("one"))
 
