@@ -73,7 +73,8 @@ class Corpus:
             check_classes(counts)
         if labelled and len(counts) < (1 if data.output == "multilabel" else 2):
             raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
-        for reason, merges in regroup(data.segments, run.group).items():
+        self.merges = regroup(data.segments, run.group)
+        for reason, merges in self.merges.items():
             data.notes.append(f"Joined {counted(merges, 'group')} to others, for {reason}.")
         groups = len({segment.group for segment in data.segments})
         spread = Counter(label for label, _ in {(x, s.group) for s in data.segments for x in s.labels})
@@ -186,5 +187,5 @@ def train_members(
 def drop_checkpoints(checkpoint: Path) -> None:
     if world()[0] == 0:
         for path in checkpoint.parent.iterdir() if checkpoint.parent.is_dir() else ():
-            if path.stem == checkpoint.name:
+            if path.stem == checkpoint.name and path.suffix[1:].isdigit():
                 path.unlink()

@@ -93,8 +93,10 @@ def _folds(corpora: Sequence[Corpus], run: Evaluation) -> np.ndarray:
         raise InputError("the compared settings give different segments, so they cannot share folds")
     parts = assign(segments, [1] * run.folds, run.seed) + 1
     if len(np.unique(parts)) < run.folds:
-        groups = len({segment.group for segment in segments})
-        raise InputError(f"{groups} groups are too few for {run.folds} folds; see --folds and --group")
+        cause = f"{len({segment.group for segment in segments})} groups are too few for {run.folds} folds"
+        if reasons := corpora[0].merges:
+            cause += f" (groups were joined for {', '.join(reasons)})"
+        raise InputError(f"{cause}; see --folds and --group")
     if len({(label, s.group) for s in segments for label in s.labels}) == len(corpora[0].data.classes):
         raise InputError("every class lies in a single group, so none could be both learnt and tested")
     return parts

@@ -1,5 +1,7 @@
-"""Whether training left a network that is of no use. The training loss alone cannot tell: it is measured
-before each step, and it is finite again once a huge step has silenced every unit.
+"""Whether training has left a network that is of no use.
+
+The training loss alone cannot tell: it is measured before each step, and it is small again once a huge step
+has silenced every unit.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from fsconv.training.model import Model
 
 SAMPLE = 64  # training windows on which the network is tried
 BATCH = 16
-BLOWN_UP = 20  # times the loss of guessing
+BLOWN_UP = 10  # times the loss of guessing
 
 
 def has_diverged(model: Model, segments: Sequence[Segment], epoch_losses: Sequence[float]) -> bool:

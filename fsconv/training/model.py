@@ -25,7 +25,8 @@ CPU_BATCH_BYTES = 2**20  # of input; past this, activations fall out of the cach
 
 
 def probabilities(logits: Tensor, output: Output) -> Tensor:
-    """(N, outputs) -> (N, classes)."""
+    """(N, outputs) -> (N, classes). A logit that has overflowed gives NaN, and not a certainty."""
+    logits = logits.where(logits.isfinite(), torch.nan)
     if output == "softmax":
         return logits.softmax(1)
     return (torch.cat([-logits, logits], 1) if output == "logit" else logits).sigmoid()
@@ -34,7 +35,8 @@ def probabilities(logits: Tensor, output: Output) -> Tensor:
 def combine(scores: np.ndarray, how: str, output: Output) -> np.ndarray:
     """An ensemble's scores (N, classes) from its members' (members, N, classes).
 
-    In a vote the average counts as one more, divided, ballot: it breaks ties and overturns no majority.
+    In a vote, each member gives one vote to its answer. One further vote is shared among the classes by
+    their average scores, which breaks ties and cannot overturn a majority.
     """
     average = scores.mean(0)
     if how == "average" or len(scores) == 1:
@@ -160,6 +162,7 @@ def load_model(path: str | Path, device: str | None = None, **settings: Any) -> 
         preset = kind(**checked(kind, record["settings"]) | settings)
         arrays = {name: tensor.numpy() for name, tensor in store.under("state", tensors).items()}
         preset.state = _SavedState(record["state"] | arrays)
+        preset.state["_given"] = set(settings)
         shapes = [Shape.from_dict(shape) for shape in record["shapes"]]
         model = Model(preset, record["classes"], record["output"], shapes, [], target)
         model.training = record["training"]

@@ -51,7 +51,8 @@ class Preset:
     skips_bad_files: ClassVar[bool] = True  # else an InputError from `scan` stops predict
 
     # What `fit` learnt: JSON-ready values or numpy arrays. Keys that start with "_" are not saved;
-    # from `read` on, "_device" is the run's device.
+    # from `read` on, "_device" is the run's device. In a loaded model, "_given" names the settings that
+    # the caller gave, as against those that the file remembers.
     state: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def check(self) -> None:

@@ -135,6 +135,14 @@ def test_two_processes_under_torchrun_train_the_model_that_one_does(folder):
     torch.testing.assert_close(load_file("two"), load_file("one"))
 
 
+@pytest.mark.parametrize("line", ["train data --preset gene", "train data --preset fish --out m", "fly"])
+def test_a_faulty_command_line_gets_one_line(capsys, line):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    (error,) = capsys.readouterr().err.splitlines()
+    assert error.startswith("fsconv: error: ") and error.endswith("--help")
+
+
 def test_folders_of_background_add_up():
     line = "train data --preset birdsong --background wind,rain --out model --background road"
     assert parse(line.split())["background"] == ["wind", "rain", "road"]

@@ -97,6 +97,25 @@ def test_a_rerun_replaces_its_own_output_until_that_is_edited(command, capsys):
     assert_refused(command, name, capsys)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label,score,status,score_owl,score_wren\na.wav,owl,0.9,ok,0.9,1e-05\nb.wav,,,silent,,\n",
+        "path,start,end,label,score\na.wav,0.0,0.37,owl,1.0\n",
+        "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)\tBegin File"
+        "\tBegin Path\tFile Offset (s)\tlabel\tscore\n",
+        "file,id,chrom,pos,strand,ref,alt,status,label,ref_score_1,alt_score_1\na.vcf,.,1,5,,A,C,ok,1,0.2,0.7\n",
+        "file,label,score_green,score_red\nimage.png,red,0.47164,0.52836\n",
+    ],
+)
+def test_the_tables_of_version_0_2_are_replaced(text):
+    Path("out").mkdir()
+    Path("out/s.csv").write_text(text)
+    Path("out/s.csv.skipped.csv").write_text("path,cause\nb.wav,empty\n")
+    assert run("predict") == 0
+    assert Path("out/s.csv").read_text() != text and not Path("out/s.csv.skipped.csv").exists()
+
+
 def test_a_users_file_beside_a_report_is_not_removed(capsys):
     assert run("evaluate") == 0
     Path("out/extra.csv").write_text(USERS_TEXTS[0])

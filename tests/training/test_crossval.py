@@ -155,13 +155,15 @@ def test_divergence_in_a_sweep_is_a_finding(run):
     report = run(filters="5", optimizer="sgd", sweep={"lr": [1e30, 0.1]}, folds=2)
     assert "5+lr=1e+30 diverged on 2 folds" in str(report)
     assert report.tables["summary"][0]["auroc"] == 0.5
+    finite = run(filters="5", lr=1e8, epochs=1, batch=100, folds=2)  # one step, so that no loss shows it
+    assert "diverged on 2 folds" in str(finite) and finite.tables["summary"][0]["auroc"] == 0.5
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"folds": 11}, "10 groups are too few for 11 folds"),
-        ({"group": "site", "folds": 6}, "5 groups are too few for 6 folds"),
+        ({"group": "site", "folds": 6}, "5 groups are too few for 6 folds .*joined for --group site"),
         ({"only_folds": "6"}, "past the 5 folds"),
         ({"sweep": {"lr": [0.1, "fast"]}}, "--lr fast"),
     ],
@@ -201,6 +203,22 @@ def test_folds_are_trained_again_when_the_same_arrays_are_used_otherwise(run, mo
     Toy.seen.clear()
     run(filters="5", only_folds=1, epochs=1)
     assert len(shown("trained")) == 72
+
+
+def test_a_detector_is_judged_again_when_a_file_changes_outside_its_segments(run, tmp_path, monkeypatch):
+    recording, read = tmp_path / "recording", Toy.read
+
+    def read_from_recording(toy, paths, data):
+        read(toy, paths, data)
+        for segment in data.segments:
+            segment.path = recording
+
+    monkeypatch.setattr(Toy, "read", read_from_recording)
+    for content, windows in [("calls", 72), ("calls", 0), ("calls, and an hour more", 72)]:
+        recording.write_text(content)
+        Toy.seen.clear()
+        run(filters="5", output="multilabel", only_folds=1, epochs=1)
+        assert len(shown("trained")) == windows
 
 
 def test_any_class_name_can_be_drawn(tmp_path):
