@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 import numpy as np
 
@@ -22,6 +22,9 @@ MAX_CELL = 2**28  # characters; a cell may hold a whole sequence
 Columns = Mapping[str, Sequence[str]]
 
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")  # the mark is decimal, or sets off thousands
+# Where a spreadsheet would see a formula begin; in some countries it splits any CSV file at semicolons.
+# A lone sign (a strand) and a plain number are harmless.
+_FORMULA_START = re.compile(r"^(?=[\t\r])|(?:^|(?<=[;\n\r]))(?=[ \t\"]*[=+@-])(?![+-]\d*\.?\d*(;|\Z))")
 _DECIMAL = re.compile(r"[+-]?\d*([.,])\d+")
 
 
@@ -131,7 +134,7 @@ def split_rows(
     Between tabs, a row is one line and a quote is an ordinary character, as Raven and Audacity write it.
     Only a pair around a whole cell, which R and spreadsheets add, is removed.
     """
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
     # Strict, or an unclosed quote would swallow the rows after it.
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     line = first_line
@@ -190,9 +193,7 @@ def _find_header(file: TextIO, path: Path, required: Columns) -> tuple[int, str,
 
 def _cell(value: object) -> str:
     if isinstance(value, str):
-        # A spreadsheet would run these as formulas. A lone sign (a strand) and plain numbers are harmless.
-        risky = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-        return f"'{value}" if risky and not re.fullmatch(r"[+-]\d*\.?\d*", value) else value
+        return _FORMULA_START.sub("'", value)
     if value is None or value != value:
         return ""
     if isinstance(value, (float, np.floating)):

@@ -44,19 +44,24 @@ def count_events(events: Sequence[Event], recording: Recording, classes: Sequenc
     """Compare one recording's events with its marks.
 
     A call is found if an event of its class overlaps it, and such an event is true. Any other event is
-    false if the recording is fully marked, and unjudged if not.
+    false, unless it overlaps a mark with no label. A partly marked recording cannot show an event to be
+    false, so all its events are unjudged: counting only the true ones would flatter the precision.
     """
     complete = recording.complete or not any(call.timed for call in recording.calls)
+    unusable = [(call.start, call.end) for call in recording.unusable]
     counts = {}
     for name in classes:
         calls = [(call.start, call.end) for call in recording.calls if call.label == name]
         detected = [(event.start, event.end) for event in events if event.label == name]
-        true = _overlapping(detected, calls)
+        true = _overlapping(detected, calls) if complete else 0
+        false = len(detected) - _overlapping(detected, calls + unusable) if complete else 0
         counts[name] = {
             "calls": len(calls),
             "found": _overlapping(calls, detected),
+            "judged_calls": len(calls) if complete else 0,
             "true": true,
-            "false" if complete else "unjudged": len(detected) - true,
+            "false": false,
+            "unjudged": len(detected) - true - false,
             "flagged_seconds": sum(end - start for start, end in detected),
             "seconds": recording.sound.seconds,
             "judged_seconds": recording.sound.seconds if complete else 0.0,
@@ -96,14 +101,15 @@ def figures(counts: Mapping[str, float]) -> dict[str, float | None]:
     def ratio(part: float, whole: float) -> float | None:
         return part / whole if whole else None
 
-    false = counts.get("false", 0)
+    true, false = counts["true"], counts["false"]
+    all_calls_unjudged = counts["calls"] and not counts["judged_calls"]  # only false events could count
     return {
-        "precision": ratio(counts["true"], counts["true"] + false),
+        "precision": None if all_calls_unjudged else ratio(true, true + false),
         "recall": ratio(counts["found"], counts["calls"]),
         "false_per_hour": ratio(false, counts["judged_seconds"] / 3600),
         "flagged_share": ratio(counts["flagged_seconds"], counts["seconds"]),
         "calls": counts["calls"],
-        "true_events": counts["true"],
+        "true_events": true,
         "false_events": false,
-        "unjudged_events": counts.get("unjudged", 0),
+        "unjudged_events": counts["unjudged"],
     }

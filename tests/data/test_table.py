@@ -108,6 +108,7 @@ def test_written_text_is_no_formula(tmp_path):
         "=1+1",
         " @x",
         "-2+cmd",
+        "x;=1+1;-2",
         "+",
         "-1",
         -0.5,
@@ -119,7 +120,21 @@ def test_written_text_is_no_formula(tmp_path):
         np.int64(3),
     ]
     write_table(tmp_path / "t.tsv", ["=name"], [row])
-    cells = ["'=1+1", "' @x", "'-2+cmd", "+", "-1", "-0.5", "0.1", "36000.01234", "1e-09", "", "", "3"]
+    cells = [
+        "'=1+1",
+        "' @x",
+        "'-2+cmd",
+        "x;'=1+1;-2",
+        "+",
+        "-1",
+        "-0.5",
+        "0.1",
+        "36000.01234",
+        "1e-09",
+        "",
+        "",
+        "3",
+    ]
     assert (tmp_path / "t.tsv").read_text() == "'=name\n" + "\t".join(cells) + "\n"
 
 

@@ -51,13 +51,27 @@ def test_figures_judge_false_events_only_where_everything_is_marked():
     counts = add_counts(count_events(events, half_hour(calls, complete), "ab") for complete in (True, False))
     assert figures(overall(counts)) == pytest.approx(
         {
-            "precision": 2 / 4,
+            "precision": 1 / 3,
             "recall": 2 / 4,
             "false_per_hour": 4,
             "flagged_share": 9 / 1800 / 2,
             "calls": 4,
-            "true_events": 2,
+            "true_events": 1,
             "false_events": 2,
-            "unjudged_events": 2,
+            "unjudged_events": 3,
         }
     )
+
+
+def test_precision_is_not_stated_if_no_call_lies_in_a_fully_marked_file():
+    events = [Event(0, 3, "a", 1)]
+    recordings = half_hour([Call("a", 1, 2)], complete=False), half_hour([])
+    result = figures(add_counts(count_events(events, recording, "a") for recording in recordings)["a"])
+    assert (result["precision"], result["recall"], result["false_per_hour"]) == (None, 1, 2)
+
+
+def test_an_event_on_a_mark_with_no_label_is_not_false():
+    recording = half_hour([])
+    recording.unusable.append(Call("", 1, 2))
+    counts = count_events([Event(0, 3, "a", 1), Event(5, 6, "a", 1)], recording, "a")["a"]
+    assert (counts["true"], counts["false"], counts["unjudged"]) == (0, 1, 1)

@@ -1,5 +1,6 @@
 import csv
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from fsconv.data.audio import synthetic
 from fsconv.data.audio.layouts import read_survey
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
+from fsconv.data.groups import regroup
 from fsconv.training.presets.birdsong import Birdsong
 from fsconv.training.presets.wingbeat import Wingbeat
 
@@ -24,8 +26,13 @@ def rows_of(path):
         return list(csv.DictReader(file, delimiter="\t" if path.suffix == ".txt" else ","))
 
 
-def read(preset, *paths):
-    data = Dataset()
+def skipped(out):
+    rows = rows_of(out.with_name(f"{out.name}.skipped.csv"))
+    return {Path(row["path"]).name: (row["cause"], row["start"], row["end"]) for row in rows}
+
+
+def read(preset, *paths, group_by=None):
+    data = Dataset(group_by=group_by)
     preset.read([Path(path) for path in paths], data)
     preset.fit(data.segments, None)
     return data
@@ -94,21 +101,172 @@ def test_detections_go_out_to_raven_and_come_back_in(detector, tmp_path):
     before = [float(row["Begin Time (s)"]) - float(row["File Offset (s)"]) for row in rows]
     assert before == pytest.approx([0, 8, 8], abs=1e-5)
     assert float(rows[0]["High Freq (Hz)"]) > 4000 == float(rows[2]["High Freq (Hz)"])
-    calls = [call for recording in read_survey([tmp_path]).recordings.values() for call in recording.calls]
+    recordings = read_survey([tmp_path / "found.txt"]).recordings.values()
+    calls = [call for recording in recordings for call in recording.calls]
     for call, middle in zip(calls, (2.1, 1.1, 13.1), strict=True):
         assert middle - 0.7 < call.start < middle < call.end < middle + 0.7
 
 
-def test_a_detector_writes_events_or_files_as_csv(detector, tmp_path, capsys):
+def test_a_detector_writes_events_or_files_as_csv(detector, tmp_path):
     write_sound(tmp_path / "a.wav", [("rising", 1), ("warble", 3)], 5)
     soundfile.write(tmp_path / "dead.wav", np.zeros(9000), 8000)
     training.predict(detector, tmp_path, tmp_path / "out.csv")
     assert [row["label"] for row in rows_of(tmp_path / "out.csv")] == ["rising", "warble"]
-    assert "dead.wav: silent" in capsys.readouterr().err
+    assert skipped(tmp_path / "out.csv") == {"dead.wav": ("silent in the model's band", "0", "1.125")}
     training.predict(detector, tmp_path, tmp_path / "out.csv", format="files")
     assert [row["label"] for row in rows_of(tmp_path / "out.csv")] == ["rising;warble", ""]
     with pytest.raises(InputError, match=r"\.txt"):
         training.predict(detector, tmp_path, tmp_path / "out.csv", format="raven")
+
+
+def test_damaged_recordings_give_their_detections_and_say_what_was_not_scanned(detector, tmp_path):
+    calls, out = [("rising", 1), ("warble", 7)], tmp_path / "out.csv"
+    flac = write_sound(tmp_path / "in/bad.flac", calls, 8).read_bytes()
+    wav = write_sound(tmp_path / "in/whole.wav", calls, 8).read_bytes()
+    (tmp_path / "in/bad.flac").write_bytes(flac[: len(flac) // 2] + bytes(99) + flac[len(flac) // 2 + 99 :])
+    (tmp_path / "in/cut.wav").write_bytes(wav[: 44 + 4 * 64000])
+    (tmp_path / "in/stale.wav").write_bytes(wav[:40] + bytes(4) + wav[44:])
+    (tmp_path / "in/phone.m4a").write_text("x")
+    write_sound(tmp_path / "in/low.wav", calls, 8, rate=3000)
+    training.predict(detector, tmp_path / "in", out, format="files", quiet=True)
+    assert {Path(row["path"]).name: (row["label"], row["status"]) for row in rows_of(out)} == {
+        "bad.flac": ("rising;warble", "partial"),
+        "cut.wav": ("rising", "partial"),
+        "low.wav": ("", "silent"),
+        "stale.wav": ("rising;warble", "ok"),
+        "whole.wav": ("rising;warble", "ok"),
+    }
+    causes = skipped(out)
+    assert set(causes) == {"bad.flac", "cut.wav", "low.wav", "phone.m4a"}
+    assert causes["cut.wav"][1:] == ("4.0", "8.0")
+    assert 3.5 <= float(causes["bad.flac"][1]) < float(causes["bad.flac"][2]) <= 4.5
+
+
+def test_a_class_above_a_files_frequencies_gets_no_score(detector, tmp_path):
+    model = training.load_model(detector)
+    model.preset.state["bounds"]["trill"] = (4200, 4900)
+    model.save(tmp_path / "model")
+    write_sound(tmp_path / "a.wav", [("trill", 1)], 2, rate=8000)
+    training.predict(tmp_path / "model", tmp_path / "a.wav", tmp_path / "out.csv", format="files", quiet=True)
+    (row,) = rows_of(tmp_path / "out.csv")
+    assert (row["status"], row["score_trill"]) == ("partial", "") and row["score_rising"]
+    assert "trill" in skipped(tmp_path / "out.csv")["a.wav"][0]
+
+
+def slow_down(path, factor):
+    """Make a WAV file time-expanded, as a bat recorder stores it."""
+    samples, rate = soundfile.read(path)
+    soundfile.write(path, samples, rate // factor)
+    guano = f"GUANO|Version: 1.0\nTE: {factor}\n".encode()
+    path.write_bytes(path.read_bytes() + b"guan" + struct.pack("<I", len(guano)) + guano)
+
+
+def test_a_time_expanded_file_is_heard_at_the_models_speed_and_marked_in_its_own_time(detector, tmp_path):
+    write_sound(tmp_path / "a.wav", [("rising", 2)], 4)
+    slow_down(write_sound(tmp_path / "b.wav", [("rising", 2)], 4), 10)
+    training.predict(detector, tmp_path, tmp_path / "out.txt", quiet=True)
+    direct, slowed = rows_of(tmp_path / "out.txt")
+    assert slowed["label"] == "rising" and float(slowed["score"]) == pytest.approx(float(direct["score"]))
+    assert float(slowed["File Offset (s)"]) == pytest.approx(10 * float(direct["File Offset (s)"]))
+    assert float(slowed["High Freq (Hz)"]) == pytest.approx(float(direct["High Freq (Hz)"]) / 10)
+
+
+def test_direct_and_time_expanded_files_are_learnt_alike(tmp_path):
+    for name, factor in (("a", 1), ("b", 10)):
+        slow_down(write_sound(tmp_path / f"{name}.wav", [("rising", 1)], 2), factor)
+        (tmp_path / f"{name}.txt").write_text(
+            f"{factor}\t{1.2 * factor}\towl\n\\\t{2000 / factor}\t{5000 / factor}\n"
+        )
+    direct, slowed = read(preset := Birdsong(), tmp_path).segments
+    assert preset.state["bounds"] == {"owl": (2000, 5000)}
+    assert np.abs(direct.data.astype(int) - slowed.data).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "name, format", [("found.txt", "raven"), ("labels.csv", "events"), ("labels.csv", "files")]
+)
+def test_our_output_in_the_training_folder_is_not_learnt_from(detector, survey, tmp_path, name, format):
+    for path in survey.glob("site01*"):
+        shutil.copy(path, tmp_path)
+    write_sound(tmp_path / "new.wav", [("rising", 1)], 2)
+    training.predict(detector, tmp_path, tmp_path / name, format=format, quiet=True)
+    data = read(Birdsong(annotated=True), tmp_path)
+    assert data.tables == [tmp_path / "site01.Table.1.selections.txt"]
+    assert any(omission.cause.startswith("predict wrote it") for omission in data.omissions)
+
+
+def test_a_mark_with_no_label_is_not_background(tmp_path):
+    write_sound(tmp_path / "a.wav", [("rising", 1), ("trill", 3)], 5)
+    (tmp_path / "a.txt").write_text("1\t1.2\towl\n3\t3.2\t\n")
+    segments = read(Birdsong(annotated=True), tmp_path).segments
+    assert max(s.data.max() for s in segments if not s.labels) < segments[0].data.max() / 2
+
+
+def test_a_call_that_cannot_be_heard_is_left_out(tmp_path):
+    samples = 0.01 * np.random.default_rng(0).standard_normal(40000)
+    samples[17000] = np.nan
+    soundfile.write(tmp_path / "a.wav", samples, 8000, subtype="FLOAT")
+    (tmp_path / "a.txt").write_text("1\t1.2\towl\n2\t2.2\twren\n4\t4.2\tbat\n\\\t20000\t40000\n")
+    data = read(Birdsong(), tmp_path)
+    assert [segment.labels for segment in data.segments] == [("owl",)]
+    assert [(each.start, each.records) for each in data.omissions] == [(2, None), (None, 1), (None, 1)]
+
+
+def test_a_classifier_refuses_one_sound_with_two_labels(tmp_path):
+    write_sound(tmp_path / "owl,wren/a.wav", [], 1)
+    with pytest.raises(InputError, match=r"marked owl and wren .* one class"):
+        read(Birdsong(), tmp_path)
+    write_sound(tmp_path / "noise/b.wav", [], 1)
+    assert {segment.labels for segment in read(Birdsong(), tmp_path).segments} == {("owl", "wren"), ()}
+
+
+def groups_of(folder, group_by=None):
+    segments = read(Birdsong(), folder, group_by=group_by).segments
+    regroup(segments, group_by)
+    return sorted({tuple(s.path.stem for s in segments if s.group == one.group) for one in segments})
+
+
+def test_copies_and_overlapping_clips_stay_together_and_like_calls_do_not(tmp_path):
+    (tmp_path / "owl").mkdir()
+    rng = np.random.default_rng(0)
+    calls = np.tile(np.pad(0.05 * synthetic.syllable("trill", 3000), 8000), 5)
+    for name in "abcde":
+        samples = calls + 0.005 * rng.standard_normal(len(calls))
+        soundfile.write(tmp_path / f"owl/{name}.wav", samples[:80000], 32000)
+        if name == "a":
+            soundfile.write(tmp_path / "owl/a_later.flac", samples[41003:], 32000)
+        elif name == "b":
+            soundfile.write(tmp_path / "owl/b_louder.wav", 3 * soxr.resample(samples, 32000, 44100), 44100)
+        elif name == "c":
+            soundfile.write(tmp_path / "owl/c_lossy.mp3", samples, 32000)
+    assert groups_of(tmp_path) == [("a", "a_later"), ("b", "b_louder"), ("c", "c_lossy"), ("d",), ("e",)]
+
+
+def test_a_recorders_opening_click_does_not_join_its_files(tmp_path):
+    (tmp_path / "owl").mkdir()
+    rng = np.random.default_rng(0)
+    opening = 0.01 * rng.standard_normal(2400)
+    opening[1200] = 0.9
+    for name in "ab":
+        soundfile.write(tmp_path / f"owl/{name}.wav", np.r_[opening, 0.01 * rng.standard_normal(40000)], 8000)
+    assert groups_of(tmp_path) == [("a",), ("b",)]
+
+
+def test_clips_stay_together_by_their_folder_or_their_name(tmp_path):
+    rng = np.random.default_rng(0)
+    clips = ["0.9_1_x_0.0s_3.0s", "0.8_2_x_6.0s_9.0s"]
+    for name in [
+        "owl/1/a",
+        "owl/1/b",
+        "owl/2/c",
+        "wren/all/d",
+        "wren/all/e",
+        *(f"tit/{clip}" for clip in clips),
+    ]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(tmp_path / f"{name}.wav", 0.1 * rng.standard_normal(4000), 8000)
+    assert groups_of(tmp_path) == [tuple(sorted(clips)), ("a", "b"), ("c",), ("d",), ("e",)]
+    assert groups_of(tmp_path, "file") == [tuple(sorted(clips)), *zip("abcde")]
 
 
 def test_held_out_files_are_scanned_whole(detector, tmp_path):
@@ -133,7 +291,7 @@ def test_files_with_no_table_are_never_background(survey, tmp_path):
     data = read(Birdsong(annotated=True), tmp_path)
     assert {segment.path.name for segment in data.segments} == {"site01.wav"}
     assert data.output == "multilabel" and any(not segment.labels for segment in data.segments)
-    assert "site02.wav" in data.notes[0] and "unmarked time of 1 file" in data.notes[-1]
+    assert "site02.wav" in data.omissions[0].path and "unmarked time of 1 file" in data.notes[-1]
 
 
 def test_unmarked_time_is_background_only_on_request(survey, tmp_path):
@@ -151,13 +309,13 @@ def test_the_default_band_covers_the_marked_frequencies(tmp_path, high):
     assert preset.spectrogram.band[0] <= 100 and high <= preset.spectrogram.band[1] <= 1.2 * high
 
 
-def test_silent_and_short_recordings_are_kept_and_named(tmp_path):
+def test_a_short_recording_is_kept_and_a_silent_one_is_left_out(tmp_path):
     write_sound(tmp_path / "owl/short.wav", [], 0.1)
     soundfile.write(tmp_path / "owl/silent.wav", np.zeros(44100), 44100)
     data = read(preset := Birdsong(), tmp_path)
-    assert "silent.wav" in data.notes[-2] and "short.wav" in data.notes[-1]
+    assert "silent.wav" in data.omissions[0].path and "short.wav" in data.notes[-1]
     batch = preset.collate([preset.example(segment, 0, None) for segment in data.segments])
-    assert batch.shape == (2, 1, 256, 46) and np.isfinite(batch).all()
+    assert batch.shape == (1, 1, 256, 46) and np.isfinite(batch).all()
 
 
 @pytest.mark.parametrize("detector", [False, True])
@@ -169,6 +327,14 @@ def test_augmentation_keeps_windows_and_targets_together(detector):
     changed, targets = preset.augment(inputs, torch.eye(8), np.random.default_rng(0))
     assert torch.equal(changed[:, 0, 10:90].unflatten(1, (8, 10)).amax((2, 3)) > 0, targets == 1)
     assert targets.sum() == 8 + 2 * detector and not torch.equal(changed, inputs)
+
+
+@pytest.mark.parametrize("batch", [2, 3, 6])
+def test_a_small_batch_is_mixed_as_often_as_a_large_one(batch):
+    preset, rng = Wingbeat(), np.random.default_rng(0)
+    preset.state["detector"] = True
+    targets = [preset.augment(torch.zeros(batch, 1, 9, 1), torch.eye(batch), rng)[1] for _ in range(400)]
+    assert (torch.cat(targets).sum(1) == 2).float().mean() == pytest.approx(0.25, abs=0.04)
 
 
 def test_a_bird_that_moves_away_sinks_into_noise_like_a_recordings(tmp_path):

@@ -16,6 +16,7 @@ import scipy  # loads its parts on first use
 
 from fsconv.data.audio.sound import Decoder, Sound
 from fsconv.data.errors import InputError
+from fsconv.data.omissions import Omission
 
 BLOCK = 1024  # frames that share one estimate of the noise: 8 s of bird song
 STEPS_PER_DB = 2
@@ -43,6 +44,7 @@ class Spectrogram:
     high_bin: int  # the first bin left out
     noise: str
     threshold_db: float
+    expansion: int | None = None  # the time expansion at which it hears; None: as each file plays
 
     @property
     def bins(self) -> int:
@@ -81,6 +83,13 @@ class Spectrogram:
             )
         return result
 
+    def for_sound(self, sound: Sound) -> Spectrogram:
+        """The same image, in the seconds and Hz of a file whose time expansion may be another."""
+        if self.expansion is None:
+            return self
+        rate = round(self.rate * self.expansion / sound.expansion)
+        return replace(self, rate=rate, expansion=sound.expansion)
+
     def frames(self, sound: Sound) -> int:
         """How many frames are centred inside the recording."""
         return -(-sound.length * self.rate // (sound.rate * self.hop))
@@ -108,10 +117,7 @@ class Spectrogram:
         power = np.zeros((stop - start, self.bins), np.float32)
         for channel in samples:
             frames = np.lib.stride_tricks.sliding_window_view(channel, self.size)[:: self.hop]
-            with np.errstate(over="ignore"):
-                power += np.abs(scipy.fft.rfft(frames * taper)[:, self.low_bin : self.high_bin]) ** 2
-        if not np.isfinite(power).all():
-            raise InputError("holds samples far too large to be sound", decoder.sound.path)
+            power += np.abs(scipy.fft.rfft(frames * taper)[:, self.low_bin : self.high_bin]) ** 2
         return 10 * np.log10(power / len(samples) + 10 ** (SILENCE_DB / 10))
 
 
@@ -119,13 +125,21 @@ class Image:
     """One recording's spectrogram, computed where it is looked at. Best read from left to right."""
 
     def __init__(self, sound: Sound, spectrogram: Spectrogram) -> None:
+        spectrogram = spectrogram.for_sound(sound)
         if sound.seconds < spectrogram.size / spectrogram.rate:
             needed = f"one frame of the spectrogram takes {spectrogram.size / spectrogram.rate:.3g} s"
             raise InputError(f"too short: it lasts {sound.seconds:.2g} s, and {needed}", sound.path)
         self.sound = sound
         self.spectrogram = spectrogram
         self.frames = spectrogram.frames(sound)
-        self._block = lru_cache(maxsize=3)(partial(spectrogram.block, Decoder(sound)))
+        self.decoder = Decoder(sound)
+        self._block = lru_cache(maxsize=3)(partial(spectrogram.block, self.decoder))
+
+    def omissions(self) -> list[Omission]:
+        """The damage in the frames that were cut so far, and the recording's lost end."""
+        sound = self.sound
+        damage = [Omission(sound.path, "the sound is damaged", *times) for times in self.decoder.damage()]
+        return [*damage, sound.lost_end] if sound.lost_end else damage
 
     def cut(self, start: int, stop: int) -> np.ndarray:
         """Frames start..stop: (bins, stop - start), zero outside the recording."""
@@ -158,7 +172,7 @@ def _noise_over_time(level: np.ndarray, low_bin: int) -> np.ndarray:
 
 def _running_median(level: np.ndarray) -> np.ndarray:
     """(frames, bins) -> the same, along frequency."""
-    # scipy's fast median is for one dimension only, so the padded rows are laid end to end.
+    # scipy's fast median (since 1.15) is for one dimension only, so the padded rows are laid end to end.
     reach = NEIGHBOURS // 2
     padded = np.pad(level, ((0, 0), (reach, reach)), mode="symmetric")
     return scipy.ndimage.median_filter(padded.ravel(), NEIGHBOURS).reshape(padded.shape)[:, reach:-reach]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
+from fsconv.data.audio.locate import Locator
 from fsconv.data.audio.sound import Sound
 from fsconv.data.errors import InputError
+from fsconv.data.labels import NO_CALL, ClassNames, same_class
+from fsconv.data.omissions import Omission
 
 OVERRUN = 0.05  # seconds by which a mark may pass the end of its file: editors round, and decoders differ
 
@@ -29,10 +28,6 @@ class Call:
     timed: bool = field(default=True, compare=False)  # False: somewhere in the file
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
 
-    def __post_init__(self) -> None:
-        # Labels that look alike are one class: macOS decomposes accents, and pasted text has odd spaces.
-        object.__setattr__(self, "label", " ".join(unicodedata.normalize("NFC", self.label).split()))
-
 
 @dataclass
 class Recording:
@@ -40,6 +35,9 @@ class Recording:
     group: str
     calls: list[Call] = field(default_factory=list)
     complete: bool = False  # every call is marked, so the rest is background
+    unusable: list[Call] = field(default_factory=list)  # marks that are neither a call nor background
+    quiet_seconds: float = 0.0  # marked as holding no call
+    clip_folder: Path | None = None  # a folder within its class's, taken to hold clips of one recording
 
 
 class Survey:
@@ -47,20 +45,15 @@ class Survey:
 
     def __init__(self, sounds: Callable[[], Iterable[Path]]) -> None:
         self.recordings: dict[Path, Recording] = {}
-        self.notes: list[str] = []
+        self.tables: list[Path] = []
+        self.omissions: list[Omission] = []
         self._sounds = sounds
+        self._classes = ClassNames()
         self._seen: set[tuple[Path, Call]] = set()
-        self._moved: dict[tuple[Path, Path], PureWindowsPath] = {}
 
     @cached_property
-    def _under(self) -> dict[Path, dict[str, list[Path]]]:
-        """For each folder, the sound files at any depth in it, by their names with and without the ending."""
-        index: dict[Path, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-        for path in self._sounds():
-            for folder in _folders(path):
-                index[folder][path.name.casefold()].append(path)
-                index[folder][path.stem.casefold()].append(path)
-        return dict(index)
+    def locator(self) -> Locator:
+        return Locator(self._sounds())
 
     def recording(self, path: Path) -> Recording:
         """The one record of that file, under whichever path it is reached."""
@@ -71,82 +64,24 @@ class Survey:
 
     def mark(self, recording: Recording, call: Call) -> None:
         """Add a call, once: Raven lists a selection again for each view and channel."""
-        length = recording.sound.seconds
+        sound = recording.sound
         if call.start < 0 or call.end < call.start:
             raise InputError(f"the times {call.start:g} to {call.end:g} s must run forward from 0 or later")
-        if call.start > length or call.end > length + OVERRUN:
-            name = recording.sound.path
-            raise InputError(f"{call.start:g} to {call.end:g} s runs past the end of {name} ({length:g} s)")
-        if (recording.sound.path, call) not in self._seen:
-            self._seen.add((recording.sound.path, call))
+        is_past_end = call.start > sound.seconds or call.end > sound.seconds + OVERRUN
+        if is_past_end and not sound.lost_end:
+            times = f"{call.start:g} to {call.end:g} s"
+            raise InputError(f"{times} runs past the end of {sound.path} ({sound.seconds:g} s)")
+        call = replace(call, label=self._classes.of(call.label) or "")
+        if (sound.path, call) in self._seen:
+            return
+        self._seen.add((sound.path, call))
+        if same_class(call.label, NO_CALL):
+            recording.quiet_seconds += call.end - call.start
+        elif is_past_end or not call.label:
+            recording.unusable.append(call)
+        else:
             recording.calls.append(call)
 
-    def named(self, text: str, table: Path) -> Path:
-        """The sound file that a table's cell means, even if the path is that of another computer."""
-        written = PureWindowsPath(text)  # takes both kinds of slash
-        for path in (table.parent / text, table.parent / written.as_posix()):
-            if os.path.isfile(path):
-                return path
-        everywhere = self._under.get(_folders(table)[-1], {})
-        candidates = everywhere.get(written.name.casefold())
-        if candidates and not written.root:  # a relative path's folders must be there too
-            folders = written.parts[:-1][::-1]
-            candidates = [c for c in candidates if _shared(c.parent.parts[::-1], folders) == len(folders)]
-        if not candidates:
-            raise InputError(f"the sound file {text} was not found beside the table or among the inputs")
-        path = _nearest(candidates, written.parts[:-1], table)
-        # Two folders of another computer, each with a file of this name, and only one of them here.
-        if written.root and self._moved.setdefault((table, path), written) != written:
-            raise InputError(f"{text} and {self._moved[table, path]} cannot both be {path}; one is missing")
-        return path
-
-    def beside(self, table: Path) -> Path | None:
-        """The sound file that a table is named after: `dawn.wav` for `dawn.Table.1.selections.txt`.
-
-        Only the nearest folder with sound is searched: another site's recorder writes the same names.
-        """
-        near = next((self._under[folder] for folder in _folders(table) if folder in self._under), {})
-        for name in _shorter_names(table.stem.casefold()):
-            if candidates := near.get(name):
-                return _nearest(candidates, (), table)
-        return None
-
-
-def _folders(path: Path) -> Sequence[Path]:
-    """Those above `path`, nearest first. Links are not followed: they are how users lay data out."""
-    return Path(os.path.abspath(path)).parents
-
-
-def _shorter_names(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        yield re.sub(r"[_ -]+(labels?|annotations?|selections?|raven|audacity)$", "", name)
-        name = name.rpartition(".")[0]
-
-
-def _nearest(candidates: Sequence[Path], written: Sequence[str], table: Path) -> Path:
-    """Among files of one name, the one whose folders agree best with the written path, then the table's."""
-    home = table.resolve().parent.parts
-
-    def agreement(path: Path) -> tuple[int, ...]:
-        folders = path.absolute().parent.resolve().parts
-        return (
-            _shared(folders[::-1], written[::-1]),
-            folders == home,
-            _shared(folders, home),  # site/tables and site/audio
-            _shared(folders[::-1], home[::-1]),  # tables/site and audio/site
-        )
-
-    agreements = {path: agreement(path) for path in candidates}
-    best = max(agreements.values())
-    # Links to one file are one candidate.
-    nearest = list({path.resolve(): path for path in candidates if agreements[path] == best}.values())
-    if len(nearest) > 1:
-        raise InputError(f"this could mean {nearest[0]} or {nearest[1]}; put the table beside its recording")
-    return nearest[0]
-
-
-def _shared(a: Sequence[str], b: Sequence[str]) -> int:
-    """The length of the common beginning."""
-    same = [x.casefold() == y.casefold() for x, y in zip(a, b, strict=False)]
-    return [*same, False].index(False)
+    def mark_file(self, recording: Recording, label: str, columns: Mapping[str, str] | None = None) -> None:
+        """Add a label that has no times."""
+        self.mark(recording, Call(label, 0.0, recording.sound.seconds, timed=False, columns=columns or {}))

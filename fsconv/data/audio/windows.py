@@ -29,6 +29,7 @@ class Cut:
     jitter: int
     call: Call | None = None
     labels: Sequence[frozenset[str]] | None = None
+    expansion: int = 1  # the time expansion of the file, in whose Hz the call is marked
 
     def covered(self, window: int) -> list[slice]:
         """The runs of frames that lie under a window."""
@@ -78,6 +79,7 @@ class Cutter:
         self.image, self.window, self.pick = image, window, pick
         self.calls = sorted(recording.calls, key=lambda call: (call.start, call.end, call.label))
         self.spans = np.array([self._span(call) for call in self.calls], int).reshape(-1, 2)
+        self.unusable = [self._span(call) for call in recording.unusable]
         self.latest = np.maximum.accumulate(self.spans[:, 1])  # end of any call so far
         self.jitter = window // 8  # for detection, where a window's labels must hold wherever it moves
 
@@ -130,10 +132,10 @@ class Cutter:
         return sure, touched - sure
 
     def _free_starts(self) -> np.ndarray:
-        """The first frames of the half-overlapping windows that touch no call, even when jittered."""
+        """The first frames of the half-overlapping windows that touch no mark, even when jittered."""
         starts = np.array(sliding(self.image.frames, self.window))
         free = np.ones(len(starts), bool)
-        for begin, end in self.spans:
+        for begin, end in [*self.spans, *self.unusable]:
             first, last = np.searchsorted(starts, [begin - self.window - self.jitter + 1, end + self.jitter])
             free[first:last] = False
         return starts[free]

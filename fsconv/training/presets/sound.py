@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -12,13 +13,15 @@ import numpy as np
 
 import fsconv
 from fsconv.data.audio.layouts import listing, read_survey
+from fsconv.data.audio.segments import add_background, add_calls, labelled_twice, link_recordings
 from fsconv.data.audio.sound import SUFFIXES, Sound
 from fsconv.data.audio.spectrogram import BAND_TOPS, STEPS_PER_DB, Image, Spectrogram
 from fsconv.data.audio.survey import Recording
-from fsconv.data.audio.windows import Cut, Cutter, Picker, picked, pieces, sliding
+from fsconv.data.audio.windows import Cutter, Picker, picked, pieces, sliding
 from fsconv.data.dataset import Dataset, Output, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.files import suffix
+from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
 from fsconv.training import detection
 from fsconv.training.options import option
@@ -31,10 +34,15 @@ if TYPE_CHECKING:
     from fsconv.training.model import Model
 
 UNIT_DB = 10  # the level that the network sees as 1
-BACKGROUND_BLOCKS = 1000  # most blocks decoded in search of background: 2 hours of bird song
-BACKGROUND_WINDOWS = 1000  # taken from them, or as many as the calls have if that is more
+COMPARISON_RATE = 8000  # least rate at which files are searched for shared sound
+MIXED = 0.25  # the share of a detector's training windows that are mixed with another
 THRESHOLD = 0.5
 GAIN = 0.4  # the logarithm of the most by which training scales a window's levels
+
+
+def _round_at_random(number: float, rng: np.random.Generator) -> int:
+    """Up or down, so that the mean is `number` even where that is under 1."""
+    return int(number) if number.is_integer() else math.floor(number + rng.random())
 
 
 @dataclass
@@ -92,49 +100,55 @@ class SoundPreset(Preset):
             annotated=self.annotated,
             background=[Path(folder) for folder in self.background],
         )
-        recordings = data.info["recordings"] = list(survey.recordings.values())
-        spectrogram = self.default.with_band(*(self.band or self._covering_band(recordings)))
+        data.tables += survey.tables
+        data.omissions += survey.omissions
+        recordings = data.info["recordings"] = [
+            r for r in survey.recordings.values() if r.calls or r.complete
+        ]
         detector = any(recording.complete for recording in recordings)
         self._need_background(detector)
+        if not detector and (twice := labelled_twice(recordings)):
+            cause = f"{twice}, and a classifier names one class"
+            raise InputError(f"{cause}; keep one label, or train a detector with --annotated or --background")
+        expansion = statistics.mode(recording.sound.expansion for recording in recordings if recording.calls)
+        band = self.band or self._covering_band(recordings, expansion)
+        spectrogram = replace(self.default.with_band(*band), expansion=expansion)
         self._read = {"spectrogram": asdict(spectrogram), "detector": detector}
         data.output = "multilabel" if detector else "softmax"
-        data.notes += survey.notes
 
-        def cutter(recording: Recording) -> Cutter:
-            return Cutter(recording, Image(recording.sound, spectrogram), self.window, type(self).pick)
-
-        silent = {}
-        for recording in progress(recordings, "reading", unit="file"):
-            source = cutter(recording)
-            for array, cut in source.for_detection() if detector else source.for_classes():
-                segment = _add(data, recording, array, cut)
-                if not array.any():
-                    silent[segment.name] = True
         low, high = spectrogram.band
         seconds = self.window * spectrogram.frame_seconds
-        data.notes.append(f"Windows of {seconds:.2f} s, from {low:.0f} to {high:.0f} Hz.")
-        if silent:
-            data.notes.append(f"Silent in that band, yet labelled: {listing(list(silent), 10)}.")
+        slowed = f", in sound that is slowed {expansion} times" if expansion > 1 else ""
+        data.notes.append(f"Windows of {seconds:.2f} s, from {low:.0f} to {high:.0f} Hz{slowed}.")
         if short := [r.sound.path for r in recordings if r.sound.seconds < seconds]:
             data.notes.append(f"Shorter than a window, and padded with silence: {listing(short, 10)}.")
-        if detector:
-            complete = [recording for recording in recordings if recording.complete]
-            _add_background(data, complete, map(cutter, complete))
+        if data.group_by != "file" and any(recording.clip_folder for recording in recordings):
+            data.notes.append("Each folder within a class's folder is one group; --group file splits them.")
 
-    def _covering_band(self, recordings: Sequence[Recording]) -> tuple[float, float]:
+        def cutter_for(recording: Recording) -> Cutter:
+            return Cutter(recording, Image(recording.sound, spectrogram), self.window, type(self).pick)
+
+        add_calls(data, recordings, cutter_for, detector)
+        if detector:
+            add_background(data, [recording for recording in recordings if recording.complete], cutter_for)
+        link_recordings(data, recordings, max(COMPARISON_RATE, spectrogram.rate // 4))
+
+    def _covering_band(self, recordings: Sequence[Recording], expansion: int) -> tuple[float, float]:
         """From 0 Hz to a tenth above the highest call; the preset's own band for calls with no frequency."""
-        tops = [
-            min(1.1 * call.high if call.high else self.default.band[1], recording.sound.rate / 2)
-            for recording in recordings
-            for call in recording.calls
-        ]
+        tops = []
+        for recording in recordings:
+            scale = recording.sound.expansion / expansion  # from the file's Hz to the model's
+            for call in recording.calls:
+                top = 1.1 * scale * call.high if call.high else self.default.band[1]
+                tops.append(min(top, scale * recording.sound.rate / 2))
         return 0.0, float(np.clip(max(tops), *BAND_TOPS))
 
     def fit(self, segments: Sequence[Segment], rng: np.random.Generator) -> None:
         if self._read["detector"] and all(segment.labels for segment in segments):
             raise InputError("all the background was held out for testing; give several background files")
-        calls = [segment.info.call for segment in segments if segment.labels]
-        self.state.update(self._read, bounds=reports.class_bounds(calls))
+        cuts = [segment.info for segment in segments if segment.labels]
+        bounds = reports.class_bounds(cuts, self._read["spectrogram"]["expansion"])
+        self.state.update(self._read, bounds=bounds)
 
     def correlation(self, segments: Sequence[Segment]) -> Any:
         parts = (s.data[:, run] for s in segments if s.labels for run in s.info.covered(self.window))
@@ -169,7 +183,8 @@ class SoundPreset(Preset):
         for at, shift in enumerate(rng.integers(-self.shift, self.shift + 1, len(inputs)).tolist()):
             up, down, gain = max(shift, 0), max(-shift, 0), math.exp(rng.uniform(-GAIN, GAIN))
             changed[at, :, up : bins - down] = gain * inputs[at, :, down : bins - up]
-        if self.state["detector"] and (pairs := len(inputs) // 4):
+        pairs = _round_at_random(MIXED * len(inputs), rng) if self.state["detector"] else 0
+        if pairs:
             changed[:pairs] = changed[:pairs].maximum(changed[-pairs:])  # in decibels the louder sound wins
             targets[:pairs] = targets[:pairs].maximum(targets[-pairs:])
         return changed, targets
@@ -211,23 +226,27 @@ class SoundPreset(Preset):
             )
         for at, window in windows:
             yield (at * step, min((at + self.window) * step, length)), window if window.any() else None
+        if omissions := image.omissions():
+            yield reports.Unread(omissions), None
 
     def count(self, path: Path) -> int | None:
-        return len(sliding(self.spectrogram.frames(Sound.open(path)), self.window))
+        sound = Sound.open(path)
+        return len(sliding(self.spectrogram.for_sound(sound).frames(sound), self.window))
 
     def rows(
         self, model: Model, path: Path, scored: Iterator[tuple[Any, Any]], tally: Tally
-    ) -> Iterator[Sequence[object]]:
+    ) -> Iterator[Sequence[object] | Omission]:
+        scanned = self._scanned(model, path, scored)
         if self._format == "files":
-            yield reports.file_row(
-                path, scored, model.classes, self.cutoff if self.state["detector"] else None
-            )
-            return
-        events = detection.merge_windows(reports.naming_silence(path, scored), model.classes, self.cutoff)
-        if self._format == "raven":
-            yield from reports.raven_rows(path, events, self.state["bounds"], self.spectrogram.band, tally)
+            yield scanned.file_row(self.cutoff if self.state["detector"] else None)
+        elif self._format == "raven":
+            yield from scanned.raven_rows(self.cutoff, tally)
         else:
-            yield from ((str(path), *event) for event in events)
+            yield from ((str(path), *event) for event in scanned.events(self.cutoff))
+        yield from scanned.omissions
+
+    def _scanned(self, model: Model, path: Path, scored: reports.Scored) -> reports.ScannedFile:
+        return reports.ScannedFile(path, scored, model.classes, self.spectrogram, self.state["bounds"])
 
     # Evaluation of a detector, on whole files
 
@@ -237,8 +256,8 @@ class SoundPreset(Preset):
         held_out, counts = set(test), []
         paths = {s.path for s in test} - {s.path for s in data.segments if s not in held_out}
         for recording in progress([r for r in data.info["recordings"] if r.sound.path in paths], "scanning"):
-            scored = model.stream(self.scan(recording.sound.path))
-            events = detection.merge_windows(scored, model.classes, self.cutoff)
+            path = recording.sound.path
+            events = self._scanned(model, path, model.stream(self.scan(path))).events(self.cutoff)
             counts.append(detection.count_events(events, recording, model.classes))
         return detection.add_counts(counts)
 
@@ -250,42 +269,3 @@ class SoundPreset(Preset):
             **{name: value for name, value in overall.items() if value is not None},
             "detections": [{"class": name, **detection.figures(part)} for name, part in counts.items()],
         }
-
-
-def _add(data: Dataset, recording: Recording, array: np.ndarray, cut: Cut) -> Segment:
-    path, call = recording.sound.path, cut.call
-    if call is None:
-        name, labels = f"{path} background", []
-    else:
-        name = f"{path} {call.start:g}-{call.end:g} s" if call.timed else str(path)
-        labels = sorted({call.label}.union(*cut.labels or ()))
-    columns = (call or recording.calls[0]).columns if recording.calls else {}
-    return data.add(array, labels, name=name, group=recording.group, path=path, columns=columns, info=cut)
-
-
-def _add_background(data: Dataset, recordings: Sequence[Recording], cutters: Iterator[Cutter]) -> None:
-    """Sample the unmarked time of fully marked recordings, each in proportion to its length."""
-    wanted = max(BACKGROUND_WINDOWS, sum(len(segment.info.starts) for segment in data.segments))
-    total = sum(recording.sound.seconds for recording in recordings)
-    taken = 0
-    marked: dict[Path, bool] = {}  # as ordered sets
-    quiet: dict[Path, bool] = {}
-    for recording, cutter in zip(progress(recordings, "background", unit="file"), cutters, strict=True):
-        share = recording.sound.seconds / total
-        for array, cut in cutter.background(math.ceil(share * BACKGROUND_BLOCKS), math.ceil(share * wanted)):
-            _add(data, recording, array, cut)
-            taken += len(cut.starts)
-            (marked if recording.calls else quiet)[recording.sound.path] = True
-    if not taken:
-        raise InputError(
-            "there is no background: all the sound that could serve is marked as calls, or silent"
-        )
-    sources = [
-        f"{kind} {len(files)} file{'s' * (len(files) > 1)} {how} ({listing(list(files))})"
-        for kind, how, files in (
-            ("the unmarked time of", "with marks", marked),
-            ("all of", "with no calls", quiet),
-        )
-        if files
-    ]
-    data.notes.append(f"Background: {taken} windows, drawn from {' and from '.join(sources)}.")

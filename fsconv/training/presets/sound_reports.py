@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fsconv.data.audio.layouts import listing
 from fsconv.data.audio.sound import Sound
-from fsconv.data.audio.survey import Call
-from fsconv.data.progress import say
-from fsconv.training.detection import Event
+from fsconv.data.audio.spectrogram import Spectrogram
+from fsconv.data.audio.windows import Cut
+from fsconv.data.omissions import Omission
+from fsconv.training.detection import Event, merge_windows
 from fsconv.training.preset import Tally
 
 Scored = Iterable[tuple[Any, Any]]  # each window's tag, and its scores (classes,) unless it is silent
@@ -27,52 +29,86 @@ def header(format: str, classes: Sequence[str]) -> Sequence[str]:
     return RAVEN if format == "raven" else ("path", *Event._fields)
 
 
-def file_row(path: Path, scored: Scored, classes: Sequence[str], threshold: float | None) -> list[object]:
-    """The mean score over the windows; for a detector, which has a `threshold`, the highest."""
-    pooled, count = np.zeros(len(classes)), 0
-    for _, scores in scored:
-        if scores is not None:
-            pooled, count = pooled + scores if threshold is None else np.maximum(pooled, scores), count + 1
-    if not count:
-        return [str(path), None, None, "silent", *[None] * len(classes)]
-    if threshold is None:
-        pooled /= count
-    heard = [int(pooled.argmax())] if threshold is None else np.flatnonzero(pooled >= threshold).tolist()
-    return [str(path), ";".join(classes[at] for at in heard), pooled.max(), "ok", *pooled]
+class Unread(NamedTuple):
+    """The last tag of a scan that could not read all of its file."""
+
+    omissions: list[Omission]
 
 
-def naming_silence(path: Path, scored: Scored) -> Iterator[tuple[Any, Any]]:
-    """Pass the windows on. A dead recorder must not pass for a night without birds."""
-    silent = True
-    for tag, scores in scored:
-        silent = silent and scores is None
-        yield tag, scores
-    if silent:
-        say(f"{path}: silent in the model's band")
-
-
-def class_bounds(calls: Iterable[Call]) -> dict[str, tuple[float, float]]:
-    """The range in Hz of each class whose calls were marked with frequencies."""
+def class_bounds(cuts: Iterable[Cut], expansion: int) -> dict[str, tuple[float, float]]:
+    """The range in Hz, at that time expansion, of each class whose calls were marked with frequencies."""
     bounds: dict[str, tuple[float, float]] = {}
-    for call in calls:
-        if call.low is not None and call.high is not None:
-            low, high = bounds.get(call.label, (call.low, call.high))
-            bounds[call.label] = min(low, call.low), max(high, call.high)
+    for cut in cuts:
+        call, scale = cut.call, cut.expansion / expansion
+        if call and call.low is not None and call.high is not None:
+            low, high = bounds.get(call.label, (np.inf, 0.0))
+            bounds[call.label] = min(low, scale * call.low), max(high, scale * call.high)
     return bounds
 
 
-def raven_rows(
-    path: Path,
-    events: Sequence[Event],
-    bounds: Mapping[str, Sequence[float]],
-    band: Sequence[float],
-    tally: Tally,
-) -> Iterator[Sequence[object]]:
-    """Selections whose times run on from the files before, as Raven's do over a sequence of files."""
-    sound, before = Sound.open(path), tally.carry.get("seconds", 0.0)
-    for number, (start, end, label, score) in enumerate(events, tally.rows + 1):
-        low, high = bounds.get(label, band)
-        high = min(high, sound.rate / 2)
-        place = (before + start, before + end, low if low < high else 0.0, high)
-        yield (number, "Spectrogram 1", 1, *place, path.name, str(path.absolute()), start, label, score)
-    tally.carry["seconds"] = before + sound.seconds
+class ScannedFile:
+    """One file's scores as rows. Once those are taken, `omissions` has all that the scan could not hear."""
+
+    def __init__(
+        self,
+        path: Path,
+        scored: Scored,
+        classes: Sequence[str],
+        spectrogram: Spectrogram,
+        bounds: Mapping[str, Sequence[float]],
+    ) -> None:
+        self.sound, self.classes, self._scored = Sound.open(path), classes, scored
+        self.omissions: list[Omission] = []
+        own = spectrogram.for_sound(self.sound)
+        scale = own.rate / spectrogram.rate  # from the model's Hz to the file's
+        self._bounds = {name: [scale * hz for hz in bounds.get(name, spectrogram.band)] for name in classes}
+        nyquist = self.sound.rate / 2
+        self._inaudible = np.array([self._bounds[name][0] >= nyquist for name in classes])
+        reach = nyquist + own.rate / own.size  # a band is rounded up to a whole bin
+        if beyond := [name for name in classes if min(self._bounds[name][1], own.band[1]) > reach]:
+            cause = f"its rate is too low for {listing(beyond, 10)}: it holds nothing above {nyquist:g} Hz"
+            self.omissions.append(Omission(path, cause, 0.0, self.sound.seconds))
+
+    def _windows(self) -> Iterator[tuple[Any, Any]]:
+        """The scored windows. A class that lies wholly above the file's frequencies scores NaN."""
+        silent = True
+        for tag, scores in self._scored:
+            if isinstance(tag, Unread):
+                self.omissions += tag.omissions
+                continue
+            silent = silent and scores is None
+            yield tag, None if scores is None else np.where(self._inaudible, np.nan, scores)
+        if silent:  # a dead recorder must not pass for a night without birds
+            self.omissions.append(
+                Omission(self.sound.path, "silent in the model's band", 0.0, self.sound.seconds)
+            )
+
+    def events(self, threshold: float) -> list[Event]:
+        return merge_windows(self._windows(), self.classes, threshold)
+
+    def file_row(self, threshold: float | None) -> list[object]:
+        """The mean score over the windows; for a detector, which has a `threshold`, the highest."""
+        pooled, count = np.zeros(len(self.classes)), 0
+        for _, scores in self._windows():
+            if scores is not None:
+                pooled = pooled + scores if threshold is None else np.maximum(pooled, scores)
+                count += 1
+        status = "partial" if self.omissions else "ok"
+        if not count or self._inaudible.all():
+            return [str(self.sound.path), None, None, status if count else "silent", *[None] * len(pooled)]
+        if threshold is None:
+            pooled /= count
+            heard = [int(np.nanargmax(pooled))]
+        else:
+            heard = np.flatnonzero(pooled >= threshold).tolist()
+        label = ";".join(self.classes[at] for at in heard)
+        return [str(self.sound.path), label, np.nanmax(pooled), status, *pooled]
+
+    def raven_rows(self, threshold: float, tally: Tally) -> Iterator[Sequence[object]]:
+        """Selections whose times run on from the files before, as Raven's do over a sequence of files."""
+        path, before = self.sound.path, tally.carry.get("seconds", 0.0)
+        for number, (start, end, label, score) in enumerate(self.events(threshold), tally.rows + 1):
+            low, high = self._bounds[label]
+            place = (before + start, before + end, low, min(high, self.sound.rate / 2))
+            yield (number, "Spectrogram 1", 1, *place, path.name, str(path.absolute()), start, label, score)
+        tally.carry["seconds"] = before + self.sound.seconds

@@ -1,4 +1,6 @@
 import gzip
+import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +36,10 @@ def calls(root, *inputs, **options):
     }
 
 
+def left_out(survey):
+    return {Path(omission.path).name: omission.cause for omission in survey.omissions}
+
+
 def test_class_folders_keep_files_of_one_name_apart(tmp_path):
     folder(tmp_path, {"owl/a.wav": 1, "owl/2024/a.FLAC": 2, "wren/a.wav": 3, "README.txt": "My notes"})
     expected = {
@@ -64,7 +70,6 @@ def test_a_label_table_with_and_without_times(tmp_path):
     [
         ("x/b.wav,owl,0,1", "x/b.wav was not found"),
         ("y/a.wav,owl,0,1", "y/a.wav was not found"),
-        ("x/a.wav,,0,1", "label is empty"),
         ("x/a.wav,owl,1,", "end is empty"),
         ("x/a.wav,owl,1,0.5", "must run forward"),
         ("x/a.wav,owl,1,9", "past the end"),
@@ -84,7 +89,7 @@ def test_an_empty_raven_table_is_a_file_with_no_calls_and_no_table_is_no_evidenc
     for annotated in (False, True):
         survey = read_survey([tmp_path], annotated=annotated)
         assert [r.complete for r in survey.recordings.values()] == [annotated, True]
-        assert "c.wav" in survey.notes[0]
+        assert left_out(survey) == {"c.wav": "no table mentions it"}
 
 
 def test_a_selection_listed_once_per_view_counts_once(tmp_path):
@@ -177,7 +182,7 @@ def test_a_background_folder_is_no_class(tmp_path):
 
 def test_all_bad_files_are_named_at_once(tmp_path):
     folder(tmp_path, {"owl/a.wav": "", "owl/b.wav": 1, "wren/c.wav": "junk"})
-    with pytest.raises(InputError, match=r"a\.wav: the file is empty\n.*c\.wav: not readable"):
+    with pytest.raises(InputError, match=r"a\.wav: the file is empty; .*c\.wav: not readable"):
         calls(tmp_path)
 
 
@@ -222,7 +227,7 @@ def test_gzipped_marks_are_not_passed_over(tmp_path, name):
     ],
 )
 def test_a_point_beside_decimal_commas_may_mark_thousands(tmp_path, name, text):
-    with pytest.raises(InputError, match=r"line 2: the frequency '4\.000' is ambiguous"):
+    with pytest.raises(InputError, match=r"line 2: the high '4\.000' is ambiguous"):
         calls(folder(tmp_path, {"a.wav": 2, name: text}))
 
 
@@ -253,3 +258,110 @@ def test_splits_are_not_classes(tmp_path):
     with pytest.raises(InputError, match="test, train are splits"):
         calls(tmp_path)
     assert [marks[0][0] for marks in calls(tmp_path, "train", "test").values()] == ["owl", "wren"]
+
+
+@pytest.mark.parametrize("missing", ["", "NA"])
+@pytest.mark.parametrize("name", MARKS)
+def test_a_mark_with_no_label_is_left_out_and_counted(tmp_path, name, missing):
+    extra = "a.wav\t" * (name == "labels.csv") + f"1.5\t1.75\t{missing}\n"
+    survey = read_survey([folder(tmp_path, {"a.wav": 2, name: MARKS[name] + extra})])
+    (recording,), (omission,) = survey.recordings.values(), survey.omissions
+    assert [(call.start, call.end) for call in recording.calls + recording.unusable] == [
+        (0.5, 1.25),
+        (1.5, 1.75),
+    ]
+    assert (omission.records, omission.cause) == (1, "marked, but with no label")
+    assert survey.tables == [tmp_path / name]
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_spellings_of_a_label_are_one_class(tmp_path, name):
+    extra = "a.wav\t" * (name == "labels.csv") + "1.5\t1.75\tMÉSANGE  bleue\n"
+    found = calls(folder(tmp_path, {"a.wav": 2, name: MARKS[name] + extra}))
+    assert [label for label, _, _ in found["a.wav"]] == ["Mésange bleue"] * 2
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_three_decimals_after_a_comma(tmp_path, name):
+    text = MARKS[name].replace("0.5", "0,5").replace("1.25", "1,125")
+    assert calls(folder(tmp_path, {"a.wav": 2, name: text})) == {"a.wav": [("Mésange bleue", 0.5, 1.125)]}
+
+
+@pytest.mark.parametrize("stored, written", [("NFD", "NFC"), ("NFC", "NFD")])
+@pytest.mark.parametrize("name", MARKS)
+def test_accents_in_names_match_however_they_are_stored(tmp_path, name, stored, written):
+    sound, stem = unicodedata.normalize(stored, "été/forêt.wav"), unicodedata.normalize(written, "forêt")
+    table = name if name == "labels.csv" else stem + name[1:]
+    text = MARKS[name].replace("a.wav", unicodedata.normalize(written, "été/forêt.wav"))
+    assert list(calls(folder(tmp_path, {sound: 2, table: text})).values()) == [[("Mésange bleue", 0.5, 1.25)]]
+
+
+@pytest.mark.parametrize("columns", ["start_seconds,stop_seconds", "t_min,t_max", "Start (sec),End (sec)"])
+def test_times_in_seconds_have_several_names(tmp_path, columns):
+    folder(tmp_path, {"a.wav": 2, "labels.csv": f"path,label,{columns}\na.wav,owl,0.5,1\n"})
+    assert calls(tmp_path) == {"a.wav": [("owl", 0.5, 1)]}
+
+
+@pytest.mark.parametrize(
+    "columns", ["onset_sample,offset_sample", "start_ms,end_ms", "start,duration", "from,to", "debut,fin"]
+)
+def test_times_that_are_not_understood_are_refused(tmp_path, columns):
+    folder(tmp_path, {"a.wav": 9, "labels.csv": f"path,label,{columns}\na.wav,owl,1,2\na.wav,wren,3,4\n"})
+    with pytest.raises(InputError, match=r"the columns .* named start and end"):
+        calls(tmp_path)
+
+
+def test_a_clips_date_and_length_are_not_the_times_of_a_call(tmp_path):
+    table = "path,label,time,start_date,duration_seconds\na.wav,owl,06:30,20200501,2\n"
+    folder(tmp_path, {"a.wav": 2, "labels.csv": table})
+    assert calls(tmp_path) == {"a.wav": [("owl", 0, 2)]}
+
+
+@pytest.mark.parametrize("column, yes, no", [("Present", 1, 0), ("valid", "Y", "N"), ("absent", "", "x")])
+def test_a_column_that_denies_a_label_is_not_dropped(tmp_path, column, yes, no):
+    table = raven(["Species", column], (0, 1, 0, 900, "owl", yes), (1, 2, 0, 900, "wren", no))
+    with pytest.raises(InputError, match=r"line 3: .* denies the label"):
+        calls(folder(tmp_path, {"a.wav": 2, "a.txt": table}))
+
+
+def test_birdnets_folders(tmp_path):
+    folder(tmp_path, {f"{name}/a.wav": 1 for name in ("-owl", "Noise", "owl", "owl,wren")})
+    recordings = read_survey([tmp_path]).recordings.values()
+    found = [([call.label for call in recording.calls], recording.complete) for recording in recordings]
+    assert found == [([], True), ([], True), (["owl"], False), (["owl", "wren"], False)]
+
+
+def test_nocall_makes_background_only_of_a_file_that_it_covers(tmp_path):
+    rows = "a.wav,owl,0,1\na.wav,nocall,1,4\nb.wav,nocall,0,2\nb.wav,nocall,2,4\nc.wav,nocall,0,1\n"
+    folder(tmp_path, {"a.wav": 4, "b.wav": 4, "c.wav": 4, "labels.csv": "path,label,start,end\n" + rows})
+    folder(tmp_path, {"d.wav": 9, "d.txt": raven(["Common Name", "Confidence"], (0, 3, 0, 900, "nocall", 1))})
+    survey = read_survey([tmp_path / "labels.csv", tmp_path / "d.txt"])
+    found = [(len(recording.calls), recording.complete) for recording in survey.recordings.values()]
+    assert found == [(1, False), (0, True), (0, False), (0, True)]
+    assert list(left_out(survey)) == ["c.wav"]
+
+
+def test_recordings_in_other_formats_are_named(tmp_path):
+    folder(tmp_path, {"owl/a.wav": 1, "owl/b.M4A": "x", "wren/c.wav": 1, "wind/d.wav": 1, "wind/e.w4v": "x"})
+    causes = left_out(read_survey([tmp_path], background=[tmp_path / "wind"]))
+    assert set(causes) == {"b.M4A", "e.w4v"} and all("convert it" in cause for cause in causes.values())
+
+
+def test_marks_in_the_lost_end_of_a_file_are_left_out(tmp_path):
+    folder(tmp_path, {"a.wav": 4, "a.txt": "0.5\t1\towl\n3\t3.5\towl\n"})
+    (tmp_path / "a.wav").write_bytes((tmp_path / "a.wav").read_bytes()[:32000])
+    assert calls(tmp_path) == {"a.wav": [("owl", 0.5, 1)]}
+    assert "breaks off" in left_out(read_survey([tmp_path]))["a.wav"]
+
+
+def test_sites_are_not_taken_for_classes_beside_a_table_of_labels(tmp_path):
+    folder(tmp_path, {"north/a.wav": 1, "south/b.wav": 1})
+    folder(tmp_path, {"notes.csv": "path,label\nnorth/a.wav,north\n"})
+    assert calls(tmp_path)["north/a.wav"] == [("north", 0, 1)]
+    with pytest.raises(InputError, match=r"notes\.csv: this table's labels differ"):
+        calls(folder(tmp_path, {"notes.csv": "path,label\nnorth/a.wav,owl\n"}))
+    folder(
+        tmp_path,
+        {"north/labels.csv": "path,label\na.wav,owl\n", "south/labels.csv": "path,label\nb.wav,wren\n"},
+    )
+    assert calls(tmp_path) == {"north/a.wav": [("owl", 0, 1)], "south/b.wav": [("wren", 0, 1)]}
