@@ -145,10 +145,13 @@ void check_pool(const Triple& pool, const View& out, const View& positions) {
 }
 
 PooledGradient read_pooled(py::handle grad, py::handle out, py::handle positions, Triple pool) {
-  const PooledGradient source{read(grad, Role::maps, 1), read(out, Role::maps, 1),
-                              read(positions, Role::maps, 1), pool};
-  require(source.grad && source.grad.size == source.out.size, "the gradient does not fit the output");
-  check_pool(pool, source.out, source.positions);
+  PooledGradient source{read(grad, Role::maps, 1), {}, read(positions, Role::maps, 1), pool};
+  require(static_cast<bool>(source.grad), "the gradient is missing or empty");
+  check_pool(pool, source.grad, source.positions);
+  if (!source.positions) {
+    source.out = read(out, Role::maps, 1);
+    require(source.grad.size == source.out.size, "the gradient does not fit the output");
+  }
   return source;
 }
 

@@ -52,7 +52,7 @@ void max_pool(const View& full, const Triple& pool, const View& out, const View&
             where = wins ? here : where;
           }
           store(maximum + c, best);
-          store(place + c, where);
+          store(place + c, best <= 0 ? splat(kBlocked) : where);
         }
       }
   flush(out, maxima);
@@ -64,7 +64,7 @@ class PooledSlab {
  public:
   void read(const PooledGradient& source, const Box& box) {
     grad_ = readable(crop(source.grad, box), scratch_[0]);
-    out_ = readable(crop(source.out, box), scratch_[1]);
+    out_ = source.out ? readable(crop(source.out, box), scratch_[1]) : View{};
     positions_ = source.positions ? readable(crop(source.positions, box), scratch_[2]) : View{};
   }
 
@@ -72,13 +72,16 @@ class PooledSlab {
     const float *grad, *out, *positions;
 
     // The gradient that ReLU lets through.
-    FSCONV_INLINE Vec passed(Index c) const { return load(out + c) <= 0 ? Vec{} : load(grad + c); }
+    FSCONV_INLINE Vec passed(Index c) const {
+      const auto blocked = positions ? load(positions + c) == kBlocked : load(out + c) <= 0;
+      return blocked ? Vec{} : load(grad + c);
+    }
     FSCONV_INLINE Vec cell(Index c) const { return positions ? load(positions + c) : Vec{}; }
   };
 
   const View& maps() const { return grad_; }
   FSCONV_INLINE Pixel at(Index n, Index d, Index h, Index w) const {
-    return {grad_.floats() + grad_.offset(n, d, h, w), out_.floats() + out_.offset(n, d, h, w),
+    return {grad_.floats() + grad_.offset(n, d, h, w), out_ ? out_.floats() + out_.offset(n, d, h, w) : nullptr,
             positions_ ? positions_.floats() + positions_.offset(n, d, h, w) : nullptr};
   }
 

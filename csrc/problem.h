@@ -61,6 +61,9 @@ struct Geometry {
   Triple stride;
 };
 
+// The position of a pooling window in which ReLU lets nothing through.
+constexpr float kBlocked = 255;
+
 // out = conv(x, weight) + bias, or its transpose, which is the input gradient.
 struct Convolution {
   View x, weight, bias, out;
@@ -79,7 +82,7 @@ struct WeightGradient {
 
 // The gradient of a fused block's output, with what the block kept. Channels are not split by group.
 struct PooledGradient {
-  View grad, out, positions;
+  View grad, out, positions;  // with a pool `out` is absent, and without one `positions` is
   Triple pool;
 };
 

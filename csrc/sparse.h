@@ -325,14 +325,15 @@ class Sparse {
 
   double density() const {
     Scratch scratch;
-    const View& out = problem_.source.out;
+    const bool pooled = static_cast<bool>(problem_.source.positions);
+    const View& out = pooled ? problem_.source.positions : problem_.source.out;
     const Slabs slabs(out.slice(kBatch, {0, 1}), 64);
     const View sample = readable(crop(out, slabs[slabs.count() / 2]), scratch);
     Index passing = 0;
     FSCONV_FOR_EACH_ROW(sample)
       for (Index w = 0; w < sample.size[kWidth]; ++w) {
         const float* pixel = sample.floats() + sample.offset(n, d, h, w);
-        for (Index c = 0; c < channels_; ++c) passing += pixel[c] > 0;
+        for (Index c = 0; c < channels_; ++c) passing += pooled ? pixel[c] != kBlocked : pixel[c] > 0;
       }
     return static_cast<double>(passing) / sample.elements();
   }

@@ -169,7 +169,7 @@ int check(const std::vector<const Kernels*>& builds) {
     expect("output", got_y, y);
     expect("pooled output", got_pooled, pooled);
 
-    const PooledGradient source{pooled_grad.view, got_pooled.view, places, c.pool};
+    const PooledGradient source{pooled_grad.view, places ? View{} : got_pooled.view, places, c.pool};
     for (const bool dense : {true, false}) {
       Tensor got_dx = fresh(c.in), got_dw = fresh(c.weights), got_db = fresh(c.biases), full = fresh(c.out);
       if (dense) {
