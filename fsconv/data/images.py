@@ -1,44 +1,58 @@
-"""Photographs: decoding, scaling and cropping, and their labels from class folders or a table."""
+"""Photographs: decoding, scaling and cropping, and finding copies."""
 
 from __future__ import annotations
 
 import struct
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
+from PIL.Image import Transpose
+from scipy.spatial import KDTree
 
 from fsconv.data.errors import InputError
-from fsconv.data.files import find_files, suffix
-from fsconv.data.labels import LABEL_FILES, refuse_splits
-from fsconv.data.table import Row, read_table
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP")
-_UNREAD = (".tif", ".tiff", ".heic", ".heif", ".avif")  # pictures too, so they are named and not passed over
-_TABLES = (".csv", ".tsv")
+_READ = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
+# These are pictures too, so they are named and not passed over.
+_UNREAD = (".tif", ".tiff", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm")
+_RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw")
+SUFFIXES = _READ + _UNREAD + _RAW
 # Of a longer image only the middle is kept: scaling up a thin strip would have no bound.
 MAX_ASPECT = 4
-_COLUMNS = {
-    "path": ["file", "filename", "file name", "filepath", "file path", "image", "image path"],
-    "label": ["class", "category", "species"],
+_UPRIGHT = {  # by EXIF orientation
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
 }
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
+
+THUMBNAIL = 16  # pixels a side, at which copies are compared
+MAX_DISTANCE = 0.15  # between two thumbnails of mean 0 and length 1: a correlation of 0.989
+MAX_DIFFERENCE = 24  # grey levels, in any pixel of the thumbnails and in each colour's mean
+_NEIGHBOURS = 16
 
 
 def read_image(path: Path, side: int) -> np.ndarray:
     """The upright RGB image, uint8 (3, H, W), with its shorter side scaled to `side`."""
     try:
-        with warnings.catch_warnings():
-            # Pillow warns from half of the size at which it refuses, and cameras reach that.
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path, formats=_FORMATS) as file:
-                file.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a fraction of its size
-                file.load()
-                ImageOps.exif_transpose(file, in_place=True)
-                image = _scaled(_as_rgb(file), side)
+        with _lenient_pillow(), Image.open(path, formats=_FORMATS) as file:
+            file.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a fraction of its size
+            file.load()
+            image = _as_rgb(file, path)
+            if (turn := _turn_upright(file)) is not None:
+                image = image.transpose(turn)
+            image = _scaled(image, side)
+    except InputError:
+        raise
     except Image.DecompressionBombError:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         raise InputError(f"the image is too large: the limit is {limit:,} pixels", path) from None
@@ -46,15 +60,38 @@ def read_image(path: Path, side: int) -> np.ndarray:
         raise InputError(
             "this is no JPEG, PNG, BMP, GIF or WebP image, or its start is damaged", path
         ) from None
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+    except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or f"the image is truncated or damaged ({error})"
         raise InputError(cause, path) from None
     return np.ascontiguousarray(np.asarray(image).transpose(2, 0, 1))
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+@contextmanager
+def _lenient_pillow() -> Iterator[None]:
+    """Let through what cameras and editors write: very many pixels, odd EXIF tags and long XMP records."""
+    limit = PngImagePlugin.MAX_TEXT_CHUNK
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # the limit on all chunks together
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        PngImagePlugin.MAX_TEXT_CHUNK = limit
+
+
+def _turn_upright(image: Image.Image) -> Transpose | None:
+    """Pillow's `exif_transpose` also writes all other tags back, and fails on any that is malformed."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(Tag.Orientation, 1))
+    except _DAMAGE:  # viewers show such an image as it is stored
+        return None
+
+
+def _as_rgb(image: Image.Image, path: Path) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips at 255
         levels = np.asarray(image)
+        if 0 < levels.max() < 256:
+            raise InputError("this 16-bit image has only 8-bit levels, and would be black; rescale it", path)
         grey = (levels >> 8).astype(np.uint8)
         if "transparency" in image.info:
             grey[levels == image.info["transparency"]] = 255
@@ -83,60 +120,32 @@ def crop(image: np.ndarray, size: int, rng: np.random.Generator | None = None) -
     return image[:, top : top + size, left : left + size]
 
 
-class Labelled(NamedTuple):
-    path: Path
-    label: str
-    columns: Mapping[str, str]
+def near_copies(images: Sequence[np.ndarray]) -> Iterator[tuple[int, int, float]]:
+    """(index, index, distance) of images (3, H, W) that show one picture, in any format, quality or size."""
+    thumbnails = np.array([_thumbnail(image) for image in images], np.float32).reshape(-1, THUMBNAIL**2)
+    colours = np.array([image.mean((1, 2)) for image in images])
+    patterns = thumbnails - thumbnails.mean(1, keepdims=True)
+    lengths = np.linalg.norm(patterns, axis=1)
+    patterned = np.flatnonzero(lengths)  # blank images are no copies of each other
+    if len(patterned) < 2:
+        return
+    patterns[patterned] /= lengths[patterned, None]
+    # A tree is quick only in few dimensions. Pooling to 4x4 in this way never lengthens a distance.
+    side = THUMBNAIL // 4
+    coarse = patterns[patterned].reshape(-1, 4, side, 4, side).sum((2, 4)).reshape(-1, 16) / side
+    distances, nearest = KDTree(coarse).query(coarse, _NEIGHBOURS, eps=1, distance_upper_bound=MAX_DISTANCE)
+    for row, column in zip(*np.nonzero(np.isfinite(distances)), strict=True):
+        one, other = patterned[row], patterned[nearest[row, column]]
+        distance = float(np.linalg.norm(patterns[one] - patterns[other]))
+        if (
+            one != other
+            and distance <= MAX_DISTANCE
+            and np.abs(thumbnails[one] - thumbnails[other]).max() <= MAX_DIFFERENCE
+            and np.abs(colours[one] - colours[other]).max() <= MAX_DIFFERENCE
+        ):
+            yield one, other, distance
 
 
-def labelled_images(paths: Sequence[Path]) -> Iterator[Labelled]:
-    """Images from tables, from folders of class folders, and from class folders named one by one."""
-    for path in paths:
-        if path.is_dir():
-            yield from _from_folder(path, is_class=len(paths) > 1)
-        elif suffix(path) in SUFFIXES:
-            raise InputError("a single image has no label; give a folder of class folders, or a table", path)
-        else:
-            yield from _from_table(path)
-
-
-def _image_path(row: Row) -> Path:
-    return row.path.parent / row["path"].replace("\\", "/")
-
-
-def _from_table(table: Path) -> Iterator[Labelled]:
-    spellings: dict[str, str] = {}
-    for row in read_table(table, _COLUMNS):
-        path = _image_path(row)
-        if not path.is_file():
-            raise row.error(f"there is no file {path}; paths count from the table's folder")
-        yield Labelled(path, spellings.setdefault(row["label"].casefold(), row["label"]), row.cells)
-
-
-def _from_folder(folder: Path, is_class: bool) -> Iterator[Labelled]:
-    files = find_files([folder], SUFFIXES + _UNREAD)
-    if not files:
-        raise InputError(f"no images in this folder (looked for {', '.join(SUFFIXES)})", folder)
-    loose = [file for file in files if file.parent == folder]
-    labels = {file: file.relative_to(folder).parts[0] for file in files if file.parent != folder}
-    classes = set(labels.values())
-    tables = [path for path in find_files([folder], _TABLES) if path.parent == folder]
-    if own := [table for table in tables if table.name.lower() in LABEL_FILES and _lists_images(table)]:
-        yield from _from_table(own[0])
-    elif loose and is_class:
-        yield from (Labelled(file, folder.resolve().name, {}) for file in files)
-    elif len(tables) == 1 and len(classes) < 2:
-        yield from _from_table(tables[0])
-    elif loose:
-        raise InputError("this image is in no class folder; move it into one, or give a table", loose[0])
-    else:
-        refuse_splits(classes, folder)
-        yield from (Labelled(file, label, {}) for file, label in labels.items())
-
-
-def _lists_images(table: Path) -> bool:
-    """Beside class folders, a labels.csv may be only a key to their names."""
-    try:
-        return any(_image_path(row).is_file() for row in read_table(table, _COLUMNS))
-    except InputError:
-        return False
+def _thumbnail(image: np.ndarray) -> np.ndarray:
+    grey = Image.fromarray(image.transpose(1, 2, 0)).convert("L")
+    return np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR))

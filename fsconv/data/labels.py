@@ -44,6 +44,10 @@ class ClassNames:
         return self._by_label[label]
 
 
+def is_missing(text: str) -> bool:
+    return _tidy(text) in _MISSING
+
+
 def same_class(label: str, other: str) -> bool:
     return _key(_tidy(label)) == _key(_tidy(other))
 
@@ -121,13 +125,13 @@ def _given_class_folders(files: Mapping[Path, Sequence[Path]], named_files: bool
 
 def _check_folder_labels(labels: Mapping[Path, str]) -> None:
     examples = {label: file for file, label in labels.items()}
-    refuse_splits(examples, next(iter(labels), None))
+    _refuse_splits(examples, next(iter(labels), None))
     for label, file in examples.items():
-        if _tidy(label) in _MISSING:
+        if is_missing(label):
             raise InputError(f"{label!r} stands for a missing label; rename it, or move it away", file)
 
 
-def refuse_splits(names: Iterable[str], path: Path | None) -> None:
+def _refuse_splits(names: Iterable[str], path: Path | None) -> None:
     """Stop before files or folders called `train` and `test` are taken for classes."""
     splits = sorted(filter(_SPLIT.fullmatch, set(names)))
     if len(splits) > 1:
@@ -143,7 +147,7 @@ def sound_folder_labels(folder: str) -> list[str]:
     """
     if _number(folder) is not None:
         return [folder]
-    labels = [label for label in re.split(r",(?! )", folder) if _tidy(label) not in _MISSING]
+    labels = [label for label in re.split(r",(?! )", folder) if not is_missing(label)]
     return [x for x in labels if not x.startswith("-") and _tidy(x).casefold() not in _BACKGROUND_FOLDERS]
 
 
@@ -156,7 +160,7 @@ def check_classes(counts: Mapping[str, int]) -> None:
     if len(counts) > max(FEW_CLASSES, samples // 2):
         cause = f"{len(counts):,} labels ({_some(counts)}) among {samples:,} samples are not classes"
         raise InputError(f"{cause}; choose the column or the folders that hold the classes")
-    refuse_lookalikes(counts)
+    _refuse_lookalikes(counts)
     _refuse_combinations(counts)
 
 
@@ -178,7 +182,7 @@ def _refuse_measurements(counts: Mapping[str, int]) -> None:
         )
 
 
-def refuse_lookalikes(classes: Iterable[str]) -> None:
+def _refuse_lookalikes(classes: Iterable[str]) -> None:
     """`No` beside `no` is a slip, and `Aa` beside `aa` is not: only the user can tell."""
     spellings: dict[str, str] = {}
     for name in classes:

@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
+from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
-from fsconv.data.images import crop, labelled_images, read_image
+from fsconv.data.groups import regroup
+from fsconv.data.images import crop, read_image
+from fsconv.data.labelled_images import labelled_images, read_labelled_images
 
 GREY = np.kron([[0, 80, 160], [240, 200, 40]], np.ones((16, 16))).astype(np.uint8)
 COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], axis=-1)
@@ -109,7 +112,7 @@ def touch(folder, *names):
 
 
 def labels(*paths):
-    return [(item.path.name, item.label) for item in labelled_images(paths)]
+    return [(item.path.name, item.label) for item in labelled_images(paths, Dataset())]
 
 
 def test_class_folders(tmp_path):
@@ -123,8 +126,6 @@ def test_a_table(tmp_path):
     table = tmp_path / "labels.csv"
     table.write_text("My pets\nFileName;Class\nphotos/a.jpg;cat\n\nphotos\\b.jpg;dog\n")
     assert labels(table) == labels(tmp_path) == [("a.jpg", "cat"), ("b.jpg", "dog")]
-    table.write_text("path,label\nphotos/a.jpg,cat\nphotos/b.jpg,Cat\n")
-    assert labels(table) == [("a.jpg", "cat"), ("b.jpg", "cat")]
     table.write_text("path,label\nphotos/c.jpg,cat\n")
     with pytest.raises(InputError, match=r"line 2: there is no file .*c\.jpg"):
         labels(table)
@@ -148,7 +149,7 @@ def test_a_folders_own_table_comes_before_its_subfolders_unless_it_lists_no_imag
     ("names", "message"),
     [
         (["notes.txt"], "no images"),
-        (["cat/a.jpg", "dog/b.jpg", "c.jpg"], r"c\.jpg: this image is in no class folder"),
+        (["cat/a.jpg", "dog/b.jpg", "c.jpg"], r"c\.jpg: this file has no label"),
         (["training_set/cat/a.jpg", "Test/cat/b.jpg"], "splits, not classes"),
     ],
 )
@@ -156,3 +157,78 @@ def test_unclear_layouts_are_refused(tmp_path, names, message):
     touch(tmp_path, *names)
     with pytest.raises(InputError, match=message):
         labels(tmp_path)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_malformed_tag_does_not_hide_the_orientation(tmp_path, orientation):
+    def exif(*tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        return b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+    turn, resolution_as_text = (0x112, 3, 1, bytes([orientation])), (0x11A, 2, 3, b"72")
+    Image.fromarray(COLOUR).save(tmp_path / "clean.png", exif=exif(turn))
+    with Image.open(tmp_path / "clean.png") as clean:
+        expected = np.asarray(ImageOps.exif_transpose(clean))
+    odd = reread(tmp_path, Image.fromarray(COLOUR), "odd.png", exif=exif(turn, resolution_as_text))
+    assert np.array_equal(odd, expected)
+
+
+def test_unused_metadata_does_not_matter(tmp_path):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("comment", "x" * 2_000_000, zip=True)
+    for options in ({"pnginfo": text}, {"exif": b"Exif\0\0damaged!"}):
+        assert np.array_equal(reread(tmp_path, Image.fromarray(COLOUR), "a.png", **options), COLOUR)
+
+
+def test_a_16_bit_image_that_would_turn_black_is_refused(tmp_path):
+    with pytest.raises(InputError, match="only 8-bit levels"):
+        reread(tmp_path, Image.fromarray(GREY.astype(np.uint16)), "a.png")
+
+
+def test_what_a_folder_holds_and_is_not_used_is_listed(tmp_path):
+    touch(tmp_path, "cat/a.jpg", "dog/b.jpg", "dog/c.tif")
+    (tmp_path / "labels.csv").write_text("path,label\ncat/a.jpg,x\ndog/b.jpg,y\n")
+    data = Dataset()
+    labelled_images([tmp_path], data)
+    assert data.tables == [tmp_path / "labels.csv"]
+    assert [omission.path for omission in data.omissions] == [str(tmp_path / "dog/c.tif")]
+
+
+def test_our_own_scores_are_labels_only_when_named(tmp_path):
+    touch(tmp_path, "cat/a.jpg", "dog/b.jpg")
+    (tmp_path / "labels.csv").write_text("file,label,score_cat,score_dog\ncat/a.jpg,dog,0.4,0.6\n")
+    assert labels(tmp_path) == [("a.jpg", "cat"), ("b.jpg", "dog")]
+    assert labels(tmp_path / "labels.csv") == [("a.jpg", "dog")]
+
+
+def groups_of_pictures(folder):
+    """The pictures' names in each group."""
+    data, groups = Dataset(), {}
+    read_labelled_images([folder], data, 32)
+    regroup(data.segments, None)
+    for segment in data.segments:
+        groups.setdefault(segment.group, set()).add(segment.path.stem)
+    return list(groups.values())
+
+
+def test_copies_in_other_formats_and_sizes_are_one_group(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(20):
+        picture = Image.fromarray(rng.integers(256, size=(4, 5, 3), dtype=np.uint8)).resize((100, 80))
+        folder = tmp_path / "ab"[number % 2]
+        folder.mkdir(exist_ok=True)
+        picture.save(folder / f"{number}.png")
+        picture.save(folder / f"{number}.jpg", quality=50)
+        picture.resize((50, 40)).save(folder / f"{number}.webp")
+    assert [len(names) for names in groups_of_pictures(tmp_path)] == [1] * 20
+
+
+def test_a_class_that_looks_alike_is_not_taken_for_copies(tmp_path):
+    rng = np.random.default_rng(0)
+    for name, scene in (("a", GREY), ("b", GREY[::-1])):
+        (tmp_path / name).mkdir()
+        for number in range(12):
+            picture = Image.fromarray((scene + rng.normal(0, 12, scene.shape)).clip(0, 255).astype(np.uint8))
+            picture.save(tmp_path / name / f"{name}{number}.png")
+            picture.save(tmp_path / name / f"{name}{number}.jpg", quality=90)
+    assert [len(names) for names in groups_of_pictures(tmp_path)] == [1] * 24

@@ -14,7 +14,7 @@ import fsconv
 from fsconv.data import images
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
-from fsconv.data.files import atomic
+from fsconv.data.labelled_images import read_labelled_images
 from fsconv.data.progress import progress
 from fsconv.training.options import Recipe, option
 from fsconv.training.preset import Preset, Tally
@@ -80,19 +80,7 @@ class ImagePreset(Preset):
             raise InputError(f"--ensemble {self.ensemble} needs as many --sets of kernels, not {self.sets}")
 
     def read(self, paths: Sequence[Path], data: Dataset) -> None:
-        found = list(images.labelled_images(paths))
-        failures: dict[str, InputError] = {}
-        for path, label, columns in progress(found, "reading", unit="image"):
-            try:
-                pixels = images.read_image(path, self.resize)
-            except InputError as error:
-                data.notes.append(f"left out {error}")
-                failures.setdefault(label, error)
-            else:
-                group = columns.get("group") or None
-                data.add(pixels, label, name=str(path), group=group, path=path, columns=columns)
-        if lost := sorted(failures.keys() - {segment.labels[0] for segment in data.segments}):
-            raise InputError(f"no image of the class {lost[0]!r} can be read: {failures[lost[0]]}")
+        read_labelled_images(paths, data, self.resize)
 
     def fit(self, segments: Sequence[Segment], rng: np.random.Generator) -> None:
         arrays = [segment.data for segment in segments]
@@ -130,8 +118,7 @@ class ImagePreset(Preset):
 
     def draw(self, folder: Path) -> None:
         if self.draw_kernels:
-            with atomic(folder / "kernels.png") as scratch:
-                self._pretrained(self.kernel_size).picture().save(scratch)
+            self._pretrained(self.kernel_size).picture().save(folder / "kernels.png")
 
     def correlation(self, segments: Sequence[Segment]) -> Any:
         return fsconv.correlation((np.tensordot(_LUMA, s.data, 1) for s in segments), self.radius)

@@ -73,8 +73,8 @@ def test_shapes_can_draw_the_kernels(textures, tmp_path):
 def test_damaged_images_are_named(textures, tmp_path):
     folder = shutil.copytree(textures, tmp_path / "data")
     (folder / "smooth" / "cut.png").write_bytes((folder / "smooth" / "0.png").read_bytes()[:200])
-    notes = train(folder, "image", tmp_path / "model", **TINY | {"epochs": 1}).training["notes"]
-    assert "cut.png: the image is truncated" in notes[0]
+    train(folder, "image", tmp_path / "model", **TINY | {"epochs": 1})
+    assert "cut.png,the image is truncated" in (tmp_path / "model.skipped.csv").read_text().replace('"', "")
     (folder / "third").mkdir()
     (folder / "third" / "empty.jpg").touch()
     with pytest.raises(InputError, match=r"class 'third'.*empty\.jpg"):
