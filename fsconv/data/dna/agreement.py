@@ -4,47 +4,57 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from fsconv.data.dna.genome import Genome
 from fsconv.data.errors import InputError
 
-MAX_MISMATCH = 0.01
+# In another assembly, half of all substitutions match neither as REF nor as ALT.
+MAX_WRONG = 0.1
+MAX_OUTSIDE = 0.01  # only the few records near a contig's end can show this
+ENOUGH_FOR_CONTIG = 10  # wrong records, to judge one contig by itself
 
 
-@dataclass
-class Agreement:
-    """How the records of one file fit the genome."""
+class Placement(NamedTuple):
+    """How one record fits the genome."""
 
-    path: Path
-    genome: Genome
-    counts: Counter[str] = field(default_factory=Counter)
-    first: dict[str, tuple[int | None, str]] = field(default_factory=dict)  # a line and a detail, by status
+    line: int | None
+    chrom: str
+    status: str
+    fault: str  # what speaks against this assembly, if anything
 
-    def add(self, status: str, line: int | None, detail: str) -> None:
-        self.counts[status] += 1
-        self.first.setdefault(status, (line, detail))
 
-    def verdict(self, what: str) -> list[str]:
-        """Notes on the records that don't fit. An InputError if it looks like another genome."""
-        placed = self.counts.total() - self.counts["unknown_contig"]
-        wrong = self.counts["ref_mismatch"] + self.counts["outside_contig"]
-        if self.counts["unknown_contig"] > placed:
-            line, contig = self.first["unknown_contig"]
-            known = ", ".join(itertools.islice(self.genome.lengths, 5))
-            cause = f"most records lie on contigs that {self.genome.path} lacks, such as {contig!r}"
-            raise InputError(f"{cause}; its first contigs are {known}", self.path, line)
-        notes = []
-        if wrong:
-            line, detail = self.first.get("ref_mismatch") or self.first["outside_contig"]
-            cause = f"{wrong:,} of {placed:,} {what} ({wrong / placed:.1%}) disagree with {self.genome.path}"
-            if wrong > MAX_MISMATCH * placed:
-                likely = "The likely cause is the wrong assembly, such as GRCh37 for GRCh38"
-                raise InputError(f"{detail}, and {cause}. {likely}", self.path, line)
-            notes.append(str(InputError(f"{detail}; {cause} and are not used", self.path, line)))
-        if missing := self.counts["unknown_contig"]:
-            line, contig = self.first["unknown_contig"]
-            cause = f"the genome has no contig {contig!r}; {missing:,} such records are not used"
-            notes.append(str(InputError(cause, self.path, line)))
-        return notes
+def check_agreement(placements: Iterable[Placement], path: Path, genome: Genome) -> None:
+    """Refuse a file that belongs to another genome, as a whole or on one contig."""
+    statuses: Counter[str] = Counter()
+    placed: Counter[str] = Counter()  # this and the next two go by contig
+    wrong: Counter[str] = Counter()
+    first_wrong: dict[str, Placement] = {}
+    first_unknown = None
+    for placement in placements:
+        statuses[placement.status] += 1
+        if placement.status == "unknown_contig":
+            first_unknown = first_unknown or placement
+            continue
+        placed[placement.chrom] += 1
+        if placement.fault:
+            wrong[placement.chrom] += 1
+            first_wrong.setdefault(placement.chrom, placement)
+
+    def refusal(example: Placement, count: int, total: int, where: str) -> InputError:
+        cause = f"{example.fault}, and {count:,} of {total:,} records{where} disagree with {genome.path}"
+        likely = "The likely cause is the wrong assembly, such as GRCh37 for GRCh38"
+        return InputError(f"{cause}. {likely}", path, example.line)
+
+    if first_unknown and statuses["unknown_contig"] > placed.total():
+        known = ", ".join(itertools.islice(genome.lengths, 5))
+        cause = f"most records lie on contigs that {genome.path} lacks, such as {first_unknown.chrom!r}"
+        raise InputError(f"{cause}; its first contigs are {known}", path, first_unknown.line)
+    many_outside = statuses["outside_contig"] > max(MAX_OUTSIDE * placed.total(), 1)
+    if first_wrong and (many_outside or wrong.total() > MAX_WRONG * placed.total()):
+        raise refusal(next(iter(first_wrong.values())), wrong.total(), placed.total(), "")
+    for chrom, count in wrong.items():
+        if count >= ENOUGH_FOR_CONTIG and count > MAX_WRONG * placed[chrom]:
+            raise refusal(first_wrong[chrom], count, placed[chrom], f" on {chrom}")

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import pysam
 
 from fsconv.data.dna.bases import cut, encode
+from fsconv.data.dna.faidx import open_indexed, quiet_htslib
 from fsconv.data.dna.record import contig_key
 from fsconv.data.errors import InputError
-from fsconv.data.files import open_text
-from fsconv.data.progress import say
 
-
-@contextmanager
-def quiet_htslib() -> Iterator[None]:
-    """Keep htslib from printing: its errors are raised anyway, and it warns of each undeclared contig."""
-    level = pysam.set_verbosity(0)
-    try:
-        yield
-    finally:
-        pysam.set_verbosity(level)
+FINGERPRINT_BASES = 2**24  # a larger genome is sampled evenly
+_SAMPLE = 4096  # bases in a row
+# NCBI's description of a whole chromosome; those of scaffolds and patches go on after the number.
+_CHROMOSOME = re.compile(r"\bchromosome:? (\w+)(?: sequence)?(?:,|$)|\b(mitochondrion)\b")
+# dbSNP names the human chromosomes by their RefSeq accessions.
+_HUMAN = {f"NC_{n:06}": str(n) for n in range(1, 23)}
+_HUMAN |= {"NC_000023": "x", "NC_000024": "y", "NC_012920": "mt"}
 
 
 class Genome:
@@ -35,44 +35,30 @@ class Genome:
     def __init__(self, path: str | Path):
         self.path = Path(path)
         if not self.path.is_file():
-            raise InputError("no such genome file; give it with --genome", path)
+            raise InputError("no such genome file", path)
         scratch = Path(tempfile.mkdtemp(prefix="fsconv-genome-"))
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         try:
             with quiet_htslib():
-                self._file = self._open(scratch)
-        except (OSError, pysam.SamtoolsError):
+                self._file, descriptions = open_indexed(self.path, scratch)
+        except pysam.SamtoolsError:
             cause = "cannot be indexed: a genome is a FASTA file whose lines are equally long in each contig"
             raise InputError(cause, path) from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"cannot be indexed in {scratch.parent}: {error}", path) from None
         self.lengths: dict[str, int] = dict(zip(self._file.references, self._file.lengths, strict=True))
         self._by_key = {contig_key(name): name for name in self.lengths}
-
-    def _open(self, scratch: Path) -> pysam.FastaFile:
-        fasta = self.path
-        with open(fasta, "rb") as file:
-            start = file.read(14)
-        zipped = start.startswith(b"\x1f\x8b")
-        needed = [Path(f"{fasta}{ending}") for ending in ((".fai", ".gzi") if zipped else (".fai",))]
-        # An index older than its genome may point at the wrong bases.
-        if all(index.exists() and index.stat().st_mtime >= fasta.stat().st_mtime for index in needed):
-            return pysam.FastaFile(str(fasta))
-        if fasta.stat().st_size > 10**8:
-            say(f"Indexing {fasta}; `samtools faidx` on a plain or bgzipped copy would save this wait.")
-        copy = scratch / "genome"
-        if zipped and not start.endswith(b"BC"):  # only bgzip's blocks allow random access
-            with open_text(fasta) as source, open(copy, "w", encoding="utf-8") as target:
-                shutil.copyfileobj(source, target)
-        else:
-            copy.symlink_to(fasta.resolve())
-        pysam.faidx(str(copy))
-        return pysam.FastaFile(str(copy))
-
-    def is_file(self, path: Path) -> bool:
-        return path.samefile(self.path)
+        self._by_description = _chromosomes(descriptions)
 
     def contig(self, name: str) -> str | None:
         """The genome's own name for a contig, if it has it."""
-        return name if name in self.lengths else self._by_key.get(contig_key(name))
+        if name in self.lengths:
+            return name
+        accession = name.partition(".")[0]
+        if accession in _HUMAN:  # never by description: another version of it is another assembly
+            return self._by_key.get(_HUMAN[accession])
+        key = contig_key(name)
+        return self._by_key.get(key) or self._by_description.get(key)
 
     def window(self, contig: str, start: int, size: int) -> np.ndarray:
         """Codes (size,) from `start`, counted from 0, with unknown bases beyond the contig's ends."""
@@ -82,3 +68,27 @@ class Genome:
         except (ValueError, OSError) as error:
             raise InputError(f"near {contig}:{first + 1}: {error}", self.path) from None
         return cut(codes, start - first, size)
+
+    def fingerprint(self) -> str:
+        """Tells one assembly from another, whatever the file's compression, letter case and line length.
+
+        Model files store it, so it must stay as it is.
+        """
+        digest = hashlib.sha256()
+        step = _SAMPLE * (1 + sum(self.lengths.values()) // FINGERPRINT_BASES)
+        for name in sorted(self.lengths, key=contig_key):
+            length = self.lengths[name]
+            digest.update(f">{contig_key(name)} {length}".encode())
+            for start in range(0, length, step):
+                digest.update(self.window(name, start, min(_SAMPLE, length - start)).tobytes())
+        return digest.hexdigest()[:32]
+
+
+def _chromosomes(descriptions: Mapping[str, str]) -> dict[str, str]:
+    """The contig that is described as each chromosome, where there is only one."""
+    claims = {}
+    for name, description in descriptions.items():
+        if match := _CHROMOSOME.search(description):
+            claims[name] = contig_key(match[1] or "MT")
+    counts = Counter(claims.values())
+    return {key: name for name, key in claims.items() if counts[key] == 1}

@@ -1,186 +1,142 @@
-"""A training set from DNA files: which files, which labels, which groups."""
+"""A training set from DNA files: which files, and which labels."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from fsconv.data.dataset import Dataset, Segment, digest_of
+from fsconv.data.conflicts import leave_out_conflicts
+from fsconv.data.dataset import Dataset, Segment, Span, digest_of
 from fsconv.data.dna.bases import reverse_complement
 from fsconv.data.dna.genome import Genome
-from fsconv.data.dna.record import OK, Record, contig_key
-from fsconv.data.dna.source import BED, FASTA, SITES, SUFFIXES, check_sites, read_records
+from fsconv.data.dna.grouping import Origin, group_sequences
+from fsconv.data.dna.record import NO_LABEL, OK, Record, contig_key, describe
+from fsconv.data.dna.source import BED, FASTA, SITES, SUFFIXES, UNREAD, check_sites, read_records
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
-from fsconv.data.labels import refuse_splits
+from fsconv.data.labels import ClassNames, folder_labels
+from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
-
-MAX_CLASSES = 1000
-_NEGATIVE = re.compile(
-    r"(^|[\W_])(0|-1|false|no|not|non\w*|neg|negs|negatives?|random|background|bg|controls?|shuffled|decoys?"
-    r"|inactive|benign|neutral|other)($|[\W_\d])",
-    re.IGNORECASE,
-)
-
-
-class Origin(NamedTuple):
-    """A segment's `info`."""
-
-    chrom: str  # as `contig_key` gives it; "" if unknown
-    span: tuple[int, int] | None
-    stranded: bool | None  # None if the file cannot tell
 
 
 def read_labelled(
     paths: Sequence[Path], data: Dataset, genome: Genome | None, size: int, label: str | None
 ) -> None:
-    """Add the files' records to `data`. A variant is its alternative window of `size` bases."""
-    files = _choose_files(paths, genome, data.notes)
+    """Add the files' records to `data`. A variant is its alternative window of `size` bases.
+
+    Either every file's records carry labels, or each file is one class.
+    """
+    found = {path: _choose_files(path, genome, data) for path in paths}
+    files = list(dict.fromkeys(itertools.chain(*found.values())))
     for path in files:
-        data.notes += check_sites(path, genome)
-    for path, file_class in files.items():
-        _add_file(path, data, genome, size, label, file_class if len(files) > 1 else None)
-    if {segment.labels[0] for segment in data.segments} & set(files.values()):
-        refuse_splits(files.values(), paths[0])
-    _drop_copies(data)
-    _group(data)
+        check_sites(path, genome)
+    reader = _Reader(data, genome, size, label)
+    unlabelled = [path for path in files if not reader.has_labels(path)]
+    if not unlabelled:
+        for path in files:
+            reader.add_file(path, lambda record: record.label)
+    elif label or len(unlabelled) < len(files):
+        raise reader.no_labels(unlabelled[0], "label the records of every file, or of none")
+    elif len(files) > 1:
+        for path, name in folder_labels(found, named_files=True).items():
+            reader.add_file(path, lambda record, name=name: name)  # type: ignore[misc]
+    elif suffix(files[0]) in BED and reader.repeats_names(files[0]):
+        reader.add_file(files[0], lambda record: record.name)
+    else:
+        way_out = "without labels, one file is one class: add a file for each other class, such as negatives"
+        raise reader.no_labels(files[0], way_out)
+    data.tables += files
+    leave_out_conflicts(data, _shared_regions(data.segments))
+    group_sequences(data)
 
 
-def order_classes(data: Dataset, positive: str | None) -> None:
-    """Set the classes and the output: with two, one logit for the positive class, which comes second."""
-    counts = Counter(segment.labels[0] for segment in data.segments)
-    classes = sorted(counts)
-    shown = ", ".join(name[:40] for name in classes[:6]) + ", ..." * (len(classes) > 6)
-    path = data.segments[0].path
-    if len(classes) < 2:
-        raise InputError(f"every record has the label {shown}; training needs two classes or more", path)
-    if len(classes) > min(MAX_CLASSES, max(len(data.segments) // 2, 2)):
-        cause = f"{len(classes):,} labels ({shown}) among {len(data.segments):,} records are not classes"
-        raise InputError(f"{cause}; name the right column or INFO key with --label", path)
-    if positive is not None and (len(classes) > 2 or positive not in classes):
-        raise InputError(f"--positive {positive} must be one of two classes, and the classes are {shown}")
-    if len(classes) == 2:
-        classes.sort(key=lambda name: name == positive if positive else not _NEGATIVE.search(name))
-        data.output = "logit"
-        data.notes.append(f"The positive class is {classes[1]!r}; --positive changes that.")
-    data.classes = classes
-
-
-def _choose_files(paths: Sequence[Path], genome: Genome | None, notes: list[str]) -> dict[Path, str]:
-    """The files to read, each with the class that its name or its folder gives it."""
-    chosen: dict[Path, str] = {}
-    for path in paths:
-        found = find_files([path], SUFFIXES)
-        if path.is_dir():
-            # Folders often hold a genome beside its variants, or a table made from its FASTA files.
-            kinds = next((k for k in (SITES, FASTA) if any(suffix(file) in k for file in found)), SUFFIXES)
-            if genome is None and sum(suffix(file) in FASTA for file in found) > 1:
-                kinds = FASTA
-            left = [f.name for f in found if suffix(f) not in kinds and not (genome and genome.is_file(f))]
-            if left:
-                notes.append(f"Not read from {path}: {', '.join(left)}. Name a file itself to use it.")
-            found = [file for file in found if suffix(file) in kinds]
-        if not found:
-            raise InputError(f"no file here ends in {', '.join(SUFFIXES)}", path)
-        by_folder = len({file.parent for file in found}) > 1
-        chosen |= {f: f.parent.name if by_folder and f.parent != path else _stem(f) for f in found}
-    if len(set(chosen.values())) == 1:  # such as yes/seqs.fa and no/seqs.fa
-        return {file: file.absolute().parent.name for file in chosen}
+def _choose_files(path: Path, genome: Genome | None, data: Dataset) -> list[Path]:
+    """A folder often holds a genome beside its variants, or a table made from its FASTA files."""
+    found = find_files([path], SUFFIXES + UNREAD)
+    if not path.is_dir():
+        return found
+    found = [file for file in found if genome is None or not file.samefile(genome.path)]
+    sites, fasta = ([file for file in found if suffix(file) in kinds] for kinds in (SITES, FASTA))
+    if sites and (genome is not None or len(fasta) < 2):
+        chosen = sites
+    else:
+        chosen = fasta or [file for file in found if suffix(file) in SUFFIXES]
+    if not chosen:
+        raise InputError(f"no file here ends in {', '.join(SUFFIXES)}", path)
+    cause = f"only one kind of file is read from a folder, here that of {chosen[0].name}"
+    data.omissions += [Omission(file, cause) for file in sorted(set(found) - set(chosen))]
     return chosen
 
 
-def _stem(path: Path) -> str:
-    return path.name[: path.name.lower().rindex(suffix(path))]
+class _Reader:
+    def __init__(self, data: Dataset, genome: Genome | None, size: int, label: str | None):
+        self.data, self.genome, self.size, self.label = data, genome, size, label
+        self.names = ClassNames()
 
+    def records(self, path: Path) -> Iterator[Record]:
+        return read_records(path, self.genome, self.size, self.label, labelled=True)
 
-def _add_file(
-    path: Path, data: Dataset, genome: Genome | None, size: int, label: str | None, file_class: str | None
-) -> None:
-    """`file_class` labels a file in which no record has a label of its own."""
-    if suffix(path) in FASTA and file_class is None:
-        raise InputError("one FASTA file is one class; give a file for each class, or their folder", path)
+    def has_labels(self, path: Path) -> bool:
+        return suffix(path) not in FASTA and any(record.label for record in self.records(path))
 
-    def add(fallback: bool) -> tuple[Counter[str], list[str]]:
-        counts: Counter[str] = Counter()
-        columns: dict[str, str] = {}
-        for record in progress(read_records(path, genome, size, label, True), path.name, unit="record"):
-            name = record.label
-            if fallback:
-                name = file_class or ("" if record.name == "." else record.name)
-            status = "no_label" if not name else record.status
-            counts[status] += 1
-            columns.update(record.columns)
-            if status == OK:
-                _add_record(record, name, path, data)
-        return counts, [key for key in columns if key]
+    def repeats_names(self, path: Path) -> bool:
+        """Whether a BED file's name column could hold classes, and doesn't number its peaks."""
+        names = Counter(record.name for record in self.records(path))
+        return 1 < len(names) <= max(names.total() // 2, 2)
 
-    counts, columns = add(fallback=suffix(path) in FASTA)
-    if set(counts) == {"no_label"} and not label and (file_class or suffix(path) in BED):
-        counts, columns = add(fallback=True)
-    if set(counts) == {"no_label"}:
-        raise InputError(
-            f"no record has a value for {label or 'label'!r}; name a column or INFO key with --label "
-            f"(found: {', '.join(columns[:30]) or 'none'}), or give one file for each class",
+    def no_labels(self, path: Path, way_out: str) -> InputError:
+        if suffix(path) in FASTA:
+            return InputError(f"a FASTA file's records have no labels; {way_out}", path)
+        records = itertools.islice(self.records(path), 1000)
+        columns = list(dict.fromkeys(key for record in records for key in record.columns))
+        return InputError(
+            f"no record has a value for {self.label or 'label'!r}; give the right column or INFO key as "
+            f"the label option (found: {', '.join(columns[:30]) or 'none'}), or else {way_out}",
             path,
         )
-    unused = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != OK)
-    if not counts[OK]:
-        raise InputError(f"there is no record to train on{f' ({unused})' * bool(unused)}", path)
-    if unused:
-        data.notes.append(f"{path}: {counts[OK]:,} records used; left out: {unused}.")
+
+    def add_file(self, path: Path, label_of: Callable[[Record], str]) -> None:
+        statuses: Counter[str] = Counter()
+        for record in progress(self.records(path), path.name, unit="record"):
+            name = self.names.of(label_of(record))
+            statuses[NO_LABEL if name is None else record.status] += 1
+            if name is not None and record.status == OK:
+                self._add_record(record, name, path)
+        if not statuses.pop(OK, 0):
+            unused = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
+            raise InputError(f"there is no record to train on ({unused or 'it is empty'})", path)
+        self.data.omissions += [Omission(path, describe(s), records=count) for s, count in statuses.items()]
+
+    def _add_record(self, record: Record, label: str, path: Path) -> None:
+        codes = record.codes if record.alt_codes is None else record.alt_codes
+        assert codes is not None
+        name, is_site = record.name, record.pos is not None
+        if is_site and name in ("", ".", label):
+            name = f"{record.chrom}:{record.pos}"
+            if record.alt:
+                name += f":{record.ref}>{record.alt}"
+        contig = self.genome.contig(record.chrom) if self.genome else None
+        chrom = contig_key(contig or record.chrom)
+        origin = Origin(chrom, record.region, record.strand, bool(record.strand) if is_site else None)
+        segment = self.data.add(codes, label, name=name, path=path, columns=record.columns, info=origin)
+        segment.span = Span(chrom, *record.span) if record.span else None
+        # A sequence is the same DNA as its reverse complement.
+        segment.identity = min(segment.digest, digest_of(reverse_complement(codes)))
 
 
-def _add_record(record: Record, label: str, path: Path, data: Dataset) -> None:
-    codes = record.codes if record.alt_codes is None else record.alt_codes
-    assert codes is not None
-    name = record.name
-    if record.pos is not None and name in ("", ".", label):
-        name = f"{record.chrom}:{record.pos}" + f":{record.ref}>{record.alt}" * bool(record.alt)
-    stranded = None if record.pos is None else bool(record.strand)
-    origin = Origin(contig_key(record.chrom), record.span, stranded)
-    segment = data.add(codes, label, name=name, path=path, columns=dict(record.columns), info=origin)
-    # A sequence is the same DNA as its reverse complement.
-    segment.identity = min(segment.digest, digest_of(reverse_complement(codes)))
+def _shared_regions(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Segment]]:
+    """Regions of two BED files that hold each other's middle, as the peaks of two marks at one site do."""
 
+    def place(segment: Segment) -> tuple[str, str, float]:
+        return segment.info.chrom, segment.info.strand, sum(segment.info.region) / 2
 
-def _drop_copies(data: Dataset) -> None:
-    """Keep a sequence on one chromosome only. Copies share a fold, so repeats would tie all together."""
-    home: dict[bytes, str] = {}
-    kept = [s for s in data.segments if home.setdefault(s.identity, s.info.chrom) == s.info.chrom]
-    if dropped := len(data.segments) - len(kept):
-        data.notes.append(f"Left out {dropped:,} sequences that repeat one from another chromosome.")
-    data.segments[:] = kept
+    def holds(segment: Segment, other: Segment) -> bool:
+        start, end = segment.info.region
+        return place(segment)[:2] == place(other)[:2] and start <= place(other)[2] < end
 
-
-def _group(data: Dataset) -> None:
-    """Group by chromosome where it is known, and else by name; add the columns `chrom` and `region`."""
-    on: dict[str, list[Segment]] = defaultdict(list)
-    for segment in data.segments:
-        on[segment.info.chrom].append(segment)
-    unplaced = on.pop("", [])
-    # Fragments of one gene often share its header. A header on a large part of the set is no gene's name.
-    shared = Counter(segment.name for segment in unplaced)
-    for segment in unplaced:
-        if segment.name and 1 < shared[segment.name] <= max(len(unplaced) // 20, 2):
-            segment.group = f">{segment.name}"
-        segment.columns = {"region": segment.group, **segment.columns}
-    for chrom, segments in on.items():
-        region, reach = "", None
-        for segment in sorted(segments, key=lambda segment: segment.info.span or (-1, -1)):
-            span = segment.info.span
-            if span and (reach is None or span[0] > reach):
-                region = f"{chrom}:{max(span[0], 0)}"
-            reach = max(reach or 0, span[1]) if span else reach
-            own = region if span else segment.group
-            segment.columns = {"region": own, **segment.columns, "chrom": chrom}
-            segment.group = chrom if len(on) > 1 else own
-    if len(on) == 1:
-        data.notes.append("There is one chromosome, so the groups are runs of overlapping windows.")
-    if unplaced:
-        data.notes.append(
-            f"{len(unplaced):,} sequences name no chromosome. Those of one name or one sequence stay in one "
-            "fold; homologues and overlapping windows may not."
-        )
+    regions = sorted((segment for segment in segments if segment.info.region), key=place)
+    for one, other in itertools.pairwise(regions):
+        if one.path != other.path and holds(one, other) and holds(other, one):
+            yield one, other

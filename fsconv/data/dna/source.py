@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from fsconv.data.dna.bed import check_bed, read_bed
+from fsconv.data.dna.agreement import check_agreement
+from fsconv.data.dna.bed import place_regions, read_bed
+from fsconv.data.dna.faidx import compression
 from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.record import Record
 from fsconv.data.dna.sequences import read_fasta, read_sequence_table
-from fsconv.data.dna.vcf import check_vcf, read_vcf
+from fsconv.data.dna.vcf import place_variants, read_vcf
 from fsconv.data.errors import InputError
 from fsconv.data.files import open_text, suffix
+from fsconv.data.progress import progress
 
 FASTA = (".fasta", ".fa", ".fna", ".fas", ".fsa", ".ffn")
 TABLES = (".csv", ".tsv")
@@ -19,13 +22,15 @@ VCF = (".vcf", ".bcf")
 BED = (".bed", ".narrowpeak", ".broadpeak")
 SITES = VCF + BED  # these need a genome
 SUFFIXES = FASTA + TABLES + SITES
+UNREAD = (".fastq", ".fq", ".gb", ".gbk", ".bigbed")  # DNA too, so they are named and not passed over
 
 
-def check_sites(path: Path, genome: Genome | None) -> list[str]:
-    """Stop if a VCF or BED file belongs to another genome; return notes on its few records that don't fit."""
-    if suffix(path) not in SITES:
-        return []
-    return (check_vcf if suffix(path) in VCF else check_bed)(path, _needed(genome, path))
+def check_sites(path: Path, genome: Genome | None) -> None:
+    """Stop if a VCF or BED file belongs to another genome."""
+    if suffix(path) in SITES:
+        genome = _needed(genome, path)
+        place = place_variants if suffix(path) in VCF else place_regions
+        check_agreement(progress(place(path, genome), "checking", unit="record"), path, genome)
 
 
 def read_records(
@@ -33,10 +38,11 @@ def read_records(
 ) -> Iterator[Record]:
     """Stream a file's records in order. `size` is the window around a site; sequences come whole."""
     kind = suffix(path)
+    compression(path)  # refuses a file that is cut short
     if kind in FASTA:
         return read_fasta(path)
     if kind in (*TABLES, ".txt"):
-        return read_sequence_table(path, label, labelled)
+        return read_sequence_table(path, label)
     if kind in VCF:
         return read_vcf(path, _needed(genome, path), size, label, labelled)
     if kind in BED:
@@ -62,5 +68,7 @@ def estimate_windows(path: Path, size: int) -> int | None:
 
 def _needed(genome: Genome | None, path: Path) -> Genome:
     if genome is None:
-        raise InputError("it holds places and no sequences; give the reference FASTA with --genome", path)
+        raise InputError(
+            "it holds places and no sequences, so it needs the reference FASTA as the genome option", path
+        )
     return genome

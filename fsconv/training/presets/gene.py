@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,13 @@ from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.dna.bases import cut, one_hot, reverse_complement, window_starts
 from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.kmers import looks_stranded
-from fsconv.data.dna.labelled import order_classes, read_labelled
-from fsconv.data.dna.record import OK
-from fsconv.data.dna.source import SITES, SUFFIXES, check_sites, estimate_windows, read_records
+from fsconv.data.dna.labelled import read_labelled
+from fsconv.data.dna.record import OK, describe
+from fsconv.data.dna.source import FASTA, SITES, SUFFIXES, UNREAD, check_sites, estimate_windows, read_records
+from fsconv.data.errors import InputError
 from fsconv.data.files import suffix
+from fsconv.data.labels import same_class
+from fsconv.data.omissions import Omission
 from fsconv.data.progress import say
 from fsconv.training.options import Recipe, option
 from fsconv.training.preset import Preset, Tally
@@ -35,6 +39,11 @@ MIN_SIZE, MAX_SIZE = POOL**3, 100_000
 SITE_SIZE = 2001
 RADIUS = 208  # leaves the last layer 13 lags each way
 STRAND_SAMPLE = 1000  # sequences of each class
+_NEGATIVE = re.compile(
+    r"(^|[\W_])(0|-1|false|no|not|non\w*|neg|negs|negatives?|random|background|bg|controls?|shuffled|decoys?"
+    r"|inactive|benign|neutral|other)($|[\W_\d])",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -48,7 +57,7 @@ class Gene(Preset):
     axes = ("bases",)
     filters = ("shaped", "9")
     rivals = ("kmer",)
-    suffixes: ClassVar[tuple[str, ...]] = SUFFIXES
+    suffixes: ClassVar[tuple[str, ...]] = SUFFIXES + UNREAD
     unit = "sequence"
     skips_bad_files = False
 
@@ -75,16 +84,11 @@ class Gene(Preset):
     def bases(self) -> int:
         return self.size or SITE_SIZE
 
-    def _reference(self) -> Genome | None:
-        """Opened once, since it may have to be indexed."""
-        if self.genome is not None and self.state.get("_genome", (None,))[0] != self.genome:
-            self.state["_genome"] = self.genome, Genome(self.genome)
-        return None if self.genome is None else self.state["_genome"][1]
-
     def read(self, paths: Sequence[Path], data: Dataset) -> None:
-        read_labelled(
-            paths, data, None if self.genome is None else Genome(self.genome), self.bases, self.label
-        )
+        genome = None if self.genome is None else Genome(self.genome)
+        read_labelled(paths, data, genome, self.bases, self.label)
+        if genome is not None:
+            self.state["genome_fingerprint"] = genome.fingerprint()
         order_classes(data, self.positive)
         if self.size is None:
             median = statistics.median_high(len(segment.data) for segment in data.segments)
@@ -133,6 +137,12 @@ class Gene(Preset):
     def collate(self, examples: Sequence[np.ndarray]) -> np.ndarray:
         return one_hot(np.stack(examples))
 
+    def check_output(self, out: Path) -> None:
+        if suffix(out) in (*FASTA, *SITES, *UNREAD, ".bedgraph", ".bw", ".bigwig", ".gff", ".gff3", ".gtf"):
+            raise InputError(
+                f"the scores are a table, and no {suffix(out)} file; end --out in .csv or .tsv", out
+            )
+
     def header(self, model: Model) -> Sequence[str]:
         scored = model.classes[_scored(model)]
         if self.genome is None:
@@ -145,6 +155,22 @@ class Gene(Preset):
         """A folder of variants often holds their genome too."""
         return self.genome is not None and Path(self.genome).resolve() == path.resolve()
 
+    def _reference(self, sites: Path) -> Genome:
+        """Opened once, since it may have to be indexed."""
+        if "_genome" in self.state:
+            return self.state["_genome"]
+        if self.genome is None or not Path(self.genome).is_file():
+            cause = f"there is no genome {self.genome}" if self.genome else "it holds places and no sequences"
+            raise InputError(f"{cause}; give the reference FASTA with --genome", sites)
+        genome = Genome(self.genome)
+        # The remembered path may lead to another file by now, or from this folder.
+        expected = None if "genome" in self.state.get("_given", ()) else self.state.get("genome_fingerprint")
+        if expected is not None and genome.fingerprint() != expected:
+            cause = "the model was trained on another genome; name the one you mean with --genome"
+            raise InputError(cause, genome.path.absolute())
+        self.state["_genome"] = genome
+        return genome
+
     def count(self, path: Path) -> int | None:
         return None if self._is_genome(path) else estimate_windows(path, self.bases)
 
@@ -152,9 +178,11 @@ class Gene(Preset):
         """A record's tag comes with its last window: the alternative one, if it is a variant."""
         if self._is_genome(path):
             return
-        genome = self._reference() if suffix(path) in SITES else None
-        for note in check_sites(path, genome):
-            say(note)
+        if suffix(path) in UNREAD:
+            yield Omission(path, "this format is not read; convert it to FASTA or BED"), None
+            return
+        genome = self._reference(path) if suffix(path) in SITES else None
+        check_sites(path, genome)
         for record in read_records(path, genome, self.bases):
             if record.status != OK or record.codes is None:
                 yield record, None
@@ -170,13 +198,16 @@ class Gene(Preset):
 
     def rows(
         self, model: Model, path: Path, scored: Iterator[tuple[Any, Any]], tally: Tally
-    ) -> Iterator[Sequence[object]]:
+    ) -> Iterator[Sequence[object] | Omission]:
         shown, windows = _scored(model), []
+        unscored: Counter[str] = Counter()
         blank = [None] * len(model.classes[shown])
         for record, scores in scored:
             windows.append(scores)
             if record is None:
                 continue
+            if record.status != OK:
+                unscored[record.status] += 1
             label, ref, alt = None, blank, blank
             if scores is not None and record.alt_codes is not None:
                 label, ref, alt = model.label(scores), windows[0][shown].tolist(), scores[shown].tolist()
@@ -189,6 +220,8 @@ class Gene(Preset):
             else:
                 place = [record.chrom, record.pos, record.strand, record.ref, record.alt]
                 yield [str(path), record.name, *place, record.status, label, *ref, *alt]
+        for status, count in unscored.items():
+            yield Omission(path, describe(status), records=count)
 
     def rival(
         self, name: str, train: Sequence[Segment], test: Sequence[Segment], data: Dataset
@@ -196,6 +229,19 @@ class Gene(Preset):
         from fsconv.training.presets.kmer_regression import kmer_regression
 
         return kmer_regression(train, test, data.classes, self.state["both_strands"])
+
+
+def order_classes(data: Dataset, positive: str | None) -> None:
+    """Set the classes and the output: with two, one logit for the positive class, which comes second."""
+    classes = sorted({segment.labels[0] for segment in data.segments})
+    if positive is not None and (len(classes) > 2 or not any(same_class(x, positive) for x in classes)):
+        shown = ", ".join(name[:40] for name in classes[:10])
+        raise InputError(f"--positive {positive} must be one of two classes, and the classes are {shown}")
+    if len(classes) == 2:
+        classes.sort(key=lambda name: same_class(name, positive) if positive else not _NEGATIVE.search(name))
+        data.output = "logit"
+        data.notes.append(f"The positive class is {classes[1]!r}; --positive changes that.")
+    data.classes = classes
 
 
 def _scored(model: Model) -> slice:

@@ -2,13 +2,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fsconv.data.dataset import Dataset
+from fsconv.data.dna.bases import encode, reverse_complement
 from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.kmers import looks_stranded
-from fsconv.data.dna.labelled import order_classes, read_labelled
+from fsconv.data.dna.labelled import read_labelled
+from fsconv.data.dna.overlaps import overlapping
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
+from fsconv.training.presets.gene import order_classes
 from fsconv.training.splits import assign
 
 GENOME = {
@@ -23,13 +28,14 @@ def variant(pos, info, alt="AA"):
     return f"1\t{pos}\t.\tN\t{alt}\t.\t.\t{info}\n"
 
 
-def load(folder, files, label=None, positive=None):
+def load(folder, files, label=None, positive=None, by=None):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content)
-    data = Dataset()
+    data = Dataset(group_by=by)
     read_labelled([folder], data, Genome(folder / "genome.fa") if "genome.fa" in files else None, 65, label)
     order_classes(data, positive)
+    regroup(data.segments, by)
     return data
 
 
@@ -64,7 +70,7 @@ def test_every_layout_gives_its_labels(tmp_path, files, label):
     [("0", "1"), ("random", "active"), ("inactive", "active"), ("non_promoter", "promoter"), ("neg", "enh")],
 )
 def test_the_positive_class_comes_second(tmp_path, names):
-    files = {f"{name}.fa": ">a\nAC\n" for name in names}
+    files = {f"{names[0]}.fa": ">a\nAC\n", f"{names[1]}.fa": ">a\nGG\n"}
     assert load(tmp_path, files).classes == list(names)
     assert load(tmp_path, files, positive=names[0]).classes == list(names[::-1])
 
@@ -74,22 +80,27 @@ def test_what_is_left_out_is_counted(tmp_path):
     data = load(tmp_path, {"a.vcf": HEADER + rows, **GENOME}, "Y")
     assert [segment.name for segment in data.segments] == ["1:5:N>AA", "1:9:N>AA"]
     assert data.segments[0].data[32:34].tolist() == [0, 0]
-    assert any("2 records used; left out: 1 unsupported_allele, 1 no_label" in note for note in data.notes)
+    assert [(omission.records, omission.cause.split()[-1]) for omission in data.omissions] == [
+        (1, "(unsupported_allele)"),
+        (1, "(no_label)"),
+    ]
+    assert data.tables == [tmp_path / "a.vcf"]
 
 
 @pytest.mark.parametrize(
     "files, label, message",
     [
-        ({"a.fa": ">a\nAC\n"}, None, "one FASTA file is one class"),
+        ({"a.fa": ">a\nAC\n"}, None, "one file is one class"),
         ({"a.fa": ">a\nAC\n", "b.fa": ">b\nNN\n"}, None, r"b.fa: .*no record to train on \(1 no_known_bases"),
         ({"a.pdf": ""}, None, "no file here ends in"),
-        ({"a.csv": "y,sequence\n1,AC\n"}, None, "--label .found: y"),
-        ({"a.csv": "label,sequence\n1,AC\n1,GG\n"}, None, "two classes or more"),
-        ({"a.csv": "label,sequence\na,AC\nb,GG\nc,TA\n"}, None, "are not classes"),
+        ({"a.csv": "y,sequence\n1,AC\n"}, None, "label option .found: y"),
+        ({"a.bed": "".join(f"1\t{n}\t99\tpeak{n}\n" for n in range(9)), **GENOME}, None, "such as negatives"),
+        ({"a.bed": "1\t5\t9\tx\n1\t5\t9\ty\n", **GENOME}, None, "both 'x' and 'y'"),
+        ({"x.bed": "1\t100\t200\n", "y.bed": "chr1\t120\t230\n", **GENOME}, None, "both 'x' and 'y'"),
         ({f"{s}/{c}.fa": ">a\nAC\n" for s in ("train", "test") for c in "ab"}, None, "are splits"),
-        ({"train.csv": "label,sequence\n0,AC\n1,GG\n", "test.csv": "sequence\nTA\n"}, None, "are splits"),
+        ({"train.csv": "label,sequence\n0,AC\n1,GG\n", "test.csv": "sequence\nTA\n"}, None, "every file"),
         ({"a.vcf": HEADER + variant(5, "CLNSIG=x"), **GENOME}, "SIG", "'SIG'.*found: clnsig"),
-        ({"a.vcf": HEADER + variant(5, "LABEL=x")}, None, "--genome"),
+        ({"a.vcf": HEADER + variant(5, "LABEL=x")}, None, "genome option"),
     ],
 )
 def test_bad_training_sets_are_refused(tmp_path, files, label, message):
@@ -106,7 +117,7 @@ def test_a_repeat_does_not_tie_two_chromosomes_together(tmp_path):
     data = load(tmp_path, {"a.csv": "chrom,label,sequence\n1,a,AAC\n1,a,AAC\n2,a,GTT\n2,b,GG\n"})
     assert not regroup(data.segments, None)
     assert [segment.group for segment in data.segments] == ["1", "1", "2"]
-    assert "Left out 1 sequences" in data.notes[0]
+    assert [omission.records for omission in data.omissions] == [1]
 
 
 def test_on_one_chromosome_overlapping_windows_are_one_group(tmp_path):
@@ -129,18 +140,73 @@ def test_copies_and_fragments_of_one_gene_never_straddle_folds(tmp_path):
     assert len(set(folds)) == 5
 
 
+def dna(length, seed):
+    return "".join(np.random.default_rng(seed).choice(list("ACGT"), length))
+
+
+def partition(data):
+    numbers = {}
+    return [numbers.setdefault(segment.group, len(numbers)) for segment in data.segments]
+
+
+def test_a_rare_conflict_is_left_out(tmp_path):
+    rows = "".join(f"{dna(20, n % 29)},{n % 2}\n" for n in range(30))
+    data = load(tmp_path, {"a.csv": "sequence,label\n" + rows})
+    assert len(data.segments) == 28 and [omission.records for omission in data.omissions] == [2]
+
+
+def test_the_genome_in_a_folder_is_no_class(tmp_path):
+    assert load(tmp_path, {"no.fa": ">a\nAC\n", "yes.fa": ">b\nGG\n", **GENOME}).classes == ["no", "yes"]
+
+
+def test_fragments_of_a_few_genes_stay_together_by_their_headers(tmp_path):
+    files = {
+        "a.fa": "".join(f">gene{n // 5}\n{dna(50, n)}\n" for n in range(10)),
+        "b.fa": "".join(f">negative\n{dna(50, n)}\n" for n in range(10, 13)),
+    }
+    assert partition(load(tmp_path, files)) == [0] * 5 + [1] * 5 + [2, 3, 4]
+
+
+@given(st.integers(0, 150), st.booleans(), st.integers(40, 160))
+def test_overlapping_fragments_are_found_without_names(shift, mirrored, mutation):
+    gene = encode(dna(400, 0))
+    first, second = gene[:200].copy(), gene[shift : shift + 200]
+    first[mutation] = 3 - first[mutation]
+    pairs = overlapping([first, encode(dna(200, 1)), reverse_complement(second) if mirrored else second])
+    assert [set(pair) for pair in pairs] == [{0, 2}]
+
+
+def test_shared_adapters_and_unknown_bases_join_nothing():
+    for flank in (dna(40, 99), "N" * 100, "A" * 40):
+        assert not list(overlapping([encode(flank + dna(120, n) + flank) for n in range(20)]))
+
+
+def test_fragments_with_names_of_their_own_stay_together(tmp_path):
+    rows = [f"{dna(300, n)[at : at + 100]},{n % 2}\n" for n in range(4) for at in (0, 50, 100)]
+    data = load(tmp_path, {"a.csv": "sequence,label\n" + "".join(rows)})
+    assert partition(data) == [n // 3 for n in range(12)]
+
+
+@pytest.mark.parametrize("by, groups", [("RS", [0, 0, 1, 1, 2]), ("region", [0, 0, 1, 2, 3])])
+def test_no_choice_of_groups_separates_overlapping_windows(tmp_path, by, groups):
+    places = [(100, "a"), (150, "b"), (400, "c"), (600, "c"), (800, "d")]
+    rows = "".join(variant(pos, f"LABEL={n % 2};RS={name}") for n, (pos, name) in enumerate(places))
+    assert partition(load(tmp_path, {"a.vcf": HEADER + rows, **GENOME}, by=by)) == groups
+
+
 @pytest.mark.parametrize(
     "path, counts, groups, stranded",
     [
         ("dna-vista-enhancers", {"active": 882, "inactive": 817, "random": 636}, 23, False),
         ("dna-vista-enhancers/active_vs_random.csv", {"0": 636, "1": 881}, 23, False),
-        ("dna-arabidopsis-promoters", {"non_promoter": 11459, "promoter": 5905}, 8661 + 5905, True),
+        ("dna-arabidopsis-promoters", {"non_promoter": 11459, "promoter": 5905}, 13821, True),
     ],
 )
 def test_real_data(data_dir, path, counts, groups, stranded):
     data = Dataset()
     read_labelled([data_dir / path], data, None, 2001, None)
     assert Counter(segment.labels[0] for segment in data.segments) == counts
+    regroup(data.segments, None)
     assert len({segment.group for segment in data.segments}) == groups
     for name in counts:
         assert looks_stranded([s.data for s in data.segments if s.labels == (name,)][:1000]) == stranded

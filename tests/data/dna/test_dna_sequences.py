@@ -1,4 +1,5 @@
 import gzip
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from fsconv.data.dna.source import read_records
 from fsconv.data.errors import InputError
 
 FASTA = ">one chr2:11-18\nACGT\nacgn\n>two\nGGRA\n"
+BGZIP_START = bytes.fromhex("1f8b08040000000000ff060042430200") + bytes(40)
 
 
 def read(tmp_path, name, content, **how):
@@ -43,6 +45,11 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("peak7::X:100-200(+)", "X"),
         ("hg38_dna range=chrUn_KI270302v1:1,000-2,000 strand=+", "chrUn_KI270302v1"),
         ("NC_000001.11:5-9", "NC_000001.11"),
+        ("NC_000001.11:c200-100 Homo sapiens", "NC_000001.11"),
+        ("7 dna:chromosome chromosome:GRCh38:7:100:200:-1", "7"),
+        ("peak12_chr3:100-200", "chr3"),
+        ("scaffold-7:100-200", "scaffold-7"),
+        ("sample date:2020-01", ""),
         ("FP000001 AT1G01020_1 :+U  EU:NC; range  -200 to    50.", ""),
     ],
 )
@@ -67,9 +74,9 @@ def test_records_with_nothing_to_score_keep_their_place(tmp_path):
         ("a.fa", FASTA.encode("utf-16"), "not UTF-8"),
         ("a.fa.gz", gzip.compress(FASTA.encode() * 9000)[:-40], "cannot be read"),
         ("a.csv", "label,sequence\n1,ACGT\n0,AC?T\n", r"a.csv, line 3: '\?' is not a base"),
-        ("a.csv", "label,sequence\n1,ACGT\n,ACGT\n", "line 3: the label is empty"),
+        ("a.fa.gz", BGZIP_START, "cut short"),
         ("a.csv", "label,bases\n1,ACGT\n", "columns found are: label, bases"),
-        ("a.vcf", "", "--genome"),
+        ("a.vcf", "", "genome option"),
         ("a.docx", "", "must tell the format"),
     ],
     ids=range(13),
@@ -82,5 +89,11 @@ def test_bad_files_are_named(tmp_path, name, content, message):
 def test_the_length_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(sequences, "MAX_BASES", 8)
     assert np.size(read(tmp_path, "a.fa", FASTA)[0].codes) == 8
-    with pytest.raises(InputError, match=r"9 bases, and the limit is 8.*--genome"):
+    with pytest.raises(InputError, match=r"9 bases, and the limit is 8.*genome"):
         read(tmp_path, "a.fa", ">a\nACGTA\nACGT\n")
+
+
+def test_a_name_that_htslib_knows_as_a_scheme_is_a_local_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.fa").write_text(">other\nGG\n")
+    assert [record.name for record in read(Path(), "preload:other.fa", ">meant\nAC\n")] == ["meant"]

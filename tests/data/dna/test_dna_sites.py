@@ -1,5 +1,8 @@
 import gzip
+import json
 import os
+import time
+from collections import Counter
 
 import numpy as np
 import pysam
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 
 from fsconv.data.dna.genome import Genome
 from fsconv.data.dna.source import check_sites, read_records
+from fsconv.data.dna.variants import read_variants
 from fsconv.data.errors import InputError
 
 rng = np.random.default_rng(0)
@@ -112,7 +116,12 @@ def test_alleles_are_split_and_the_unsupported_are_marked(genome):
     "declared, info, labels",
     [
         ("Number=A,Type=Integer", "Y=0,1", ["0", "1"]),
-        ("Number=A,Type=Float", "Y=.,1.0", ["", "1"]),
+        ("Number=A,Type=Float", "Y=.,1.0", ["", "1.0"]),
+        ("Number=A,Type=String", "Y=a", ["", ""]),
+        ("Number=.,Type=String", "Y=a,b", ["a,b", "a,b"]),
+        ("Number=A,Type=String", "Y=a%2Cb%3B,50%", ["a,b;", "50%"]),
+        ("Number=G,Type=Integer", "Y=1,2,3,4,5,6;DP=NA", ["1,2,3,4,5,6"] * 2),
+        ("Number=1,Type=String", "y=other;Y=a", ["a", "a"]),
         ("Number=R,Type=String", "Y=r,a,b", ["a", "b"]),
         ("Number=1,Type=Integer", "Y=0", ["0", "0"]),
         ("Number=1,Type=Integer", "Y=.", ["", ""]),
@@ -135,17 +144,60 @@ def snvs(count, wrong):
     return vcf(*(("1", at + 1, other(ONE[at]) if at < wrong else ONE[at], "GG") for at in range(count)))
 
 
-def test_a_few_wrong_refs_are_counted_and_more_stop_the_run(genome):
-    assert check_sites(save(genome, "a.vcf", snvs(200, 0)), genome) == []
-    (note,) = check_sites(save(genome, "a.vcf", snvs(200, 2)), genome)
-    assert "a.vcf, line 3: REF is" in note and "2 of 200 REF alleles (1.0%)" in note
-    with pytest.raises(InputError, match=r"line 3.*3 of 200 REF alleles.*wrong assembly"):
-        check_sites(save(genome, "a.vcf", snvs(200, 3)), genome)
+def test_a_few_wrong_refs_pass_and_more_stop_the_run(genome):
+    path = save(genome, "a.vcf", snvs(200, 9))
+    check_sites(path, genome)
+    assert Counter(r.status for r in read_records(path, genome, 64)) == {"ok": 191, "ref_mismatch": 9}
+    with pytest.raises(InputError, match=r"line 3.*21 of 200 records.*wrong assembly"):
+        check_sites(save(genome, "a.vcf", snvs(200, 21)), genome)
+
+
+def test_swapped_alleles_are_no_sign_of_another_assembly(genome):
+    path = save(genome, "a.vcf", vcf(("1", 1, other(ONE[0]), ONE[0]), ("1", 2, ONE[1], "GG")))
+    check_sites(path, genome)
+    assert [record.status for record in read_records(path, genome, 64)] == ["ref_mismatch", "ok"]
+
+
+def test_one_contig_of_another_assembly_stops_the_run(genome):
+    rows = "".join(f"MT\t{at + 1}\t.\t{other(CONTIGS['chrM'][at])}\tGG\t.\t.\t.\n" for at in range(12))
+    with pytest.raises(InputError, match="12 of 12 records on MT"):
+        check_sites(save(genome, "a.vcf", snvs(2000, 0) + rows), genome)
 
 
 def test_contigs_of_another_naming_scheme_are_refused(genome):
-    with pytest.raises(InputError, match=r"line 3.*'NC_000001.11'.*chr1, 2"):
-        check_sites(save(genome, "a.vcf", vcf(("NC_000001.11", 5, "A", "C"))), genome)
+    with pytest.raises(InputError, match=r"line 3.*'CM000663.2'.*chr1, 2"):
+        check_sites(save(genome, "a.vcf", vcf(("CM000663.2", 5, "A", "C"))), genome)
+
+
+def test_refseq_names(genome, tmp_path):
+    assert [genome.contig(name) for name in ("NC_000002.12", "NC_012920.1")] == ["2", "chrM"]
+    headers = [
+        "NT_1.1 Homo sapiens chromosome 1 unlocalized genomic scaffold, GRCh38.p14",
+        "NC_000001.11 Homo sapiens chromosome 1, GRCh38.p14 Primary Assembly",
+        "NC_012920.1 Homo sapiens mitochondrion, complete genome",
+    ]
+    (tmp_path / "a.fna").write_text("".join(f">{header}\nACGT\n" for header in headers))
+    found = map(Genome(tmp_path / "a.fna").contig, ["chr1", "chrM", "2", "NC_000001.10"])
+    assert list(found) == ["NC_000001.11", "NC_012920.1", None, None]
+
+
+def test_undeclared_contigs_take_linear_time(genome):
+    def seconds(count):
+        path = save(genome, "a.vcf", vcf(*((f"s{n}", 1, "A", "C") for n in range(count))))
+        start = time.process_time()
+        assert sum(1 for _ in read_variants(path)) == count
+        return time.process_time() - start
+
+    assert seconds(40_000) < 30 * seconds(4_000)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_ticket_named_bcf_never_reaches_htslib(genome, monkeypatch, pack):
+    local = save(genome, "local.vcf", snvs(1, 0))
+    ticket = json.dumps({"htsget": {"format": "VCF", "urls": [{"url": str(local)}]}})
+    monkeypatch.delattr(pysam, "VariantFile")
+    with pytest.raises(InputError, match="no BCF file"):
+        read(genome, "a.bcf", pack(ticket.encode()))
 
 
 def test_every_form_of_vcf_gives_the_same_records(genome, capfd):
@@ -163,6 +215,7 @@ def test_every_form_of_vcf_gives_the_same_records(genome, capfd):
         path.with_name("b.bcf"),
         save(genome, "c.VCF.gz", gzip.compress(plain.encode())),
         save(genome, "d.vcf", plain.replace("\n", "\r\n")),
+        save(genome, "g.vcf", "\ufeff" + plain.replace("\n", " \n")),
         save(genome, "e.vcf", plain.replace("\t.\n", "\t.\n\n\n")),
         save(genome, "f.vcf", plain.replace("##contig=<ID=1>\n", "").rstrip()),
     ]
@@ -179,17 +232,20 @@ def test_every_form_of_vcf_gives_the_same_records(genome, capfd):
     [
         ("a.vcf", snvs(2, 0) + "\n1\tx\t.\tA\tC\t.\t.\t.\n", "line 6: the POS 'x'"),
         ("a.vcf", snvs(2, 0) + "1 5 . A C . . .\n", "line 5: .* 8 columns"),
-        ("a.vcf", COLUMNS, "##fileformat"),
+        ("a.vcf", COLUMNS.replace("\t", " "), "line 1: .*between tabs"),
         ("a.vcf", "1\t5\t.\tA\tC\t.\t.\t.\n", "line 1: .*#CHROM"),
         ("a.vcf", "", "no VCF file"),
-        ("a.vcf.gz", gzip.compress(snvs(5000, 0).encode())[:-900], "damaged here"),
-        ("a.bcf", b"junk", "not a whole VCF"),
+        ("a.vcf.gz", gzip.compress(snvs(5000, 0).encode())[:-900], "cannot be read"),
+        ("a.bcf", b"BCF\2\2junk", "BCF file is damaged"),
         ("a.bed", "chr1\t1\t2\nchr1\t9\t5\n", "line 2: start '9' and end '5'"),
-        ("a.bed", "chr1\t1e3\t2000\n", "line 1: start '1e3'"),
+        ("a.bed", "chr1\t1.23E+03\t2000\n", "line 1: start '1.23E"),
+        ("a.bed", "chr1\t10\t90\t.\t0\t.\t9.1\t12\t-1\t7\n", "may be narrowPeak's summit"),
+        ("a.narrowPeak", "chr1\t10\t90\t.\t0\t.\t9.1\t12\t-1\t700\n", "the summit '700'"),
+        ("a.bed", "chr\tstart\tend\tstrand\nchr1\t10\t90\trev\n", "the strand 'rev'"),
         ("a.bed", "chr1\t1\n", "line 1: a BED line"),
         ("a.bed", "chr1\t1\t2\n2\t400\t401\n", "line 2: 2:400-401 lies outside.*wrong assembly"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_bad_files_are_named(genome, name, content, message):
     with pytest.raises(InputError, match=message):
@@ -221,6 +277,21 @@ def test_bed_labels_come_from_a_column(genome, content, label):
     assert [(r.pos, r.label) for r in read(genome, "a.bed", content, label=label)] == [(6, "yes")]
 
 
+@pytest.mark.parametrize(
+    "name, content, pos, strand",
+    [
+        ("a.narrowPeak", "1\t1000\t2000\t.\t0\t.\t1\t1\t1\t100", 1101, ""),
+        ("a.narrowPeak", "1\t1000\t2000\t.\t0\t-\t1\t1\t1\t100", 1101, "-"),
+        ("a.narrowPeak", "1\t1000\t2000\t.\t0\t.\t1\t1\t1\t-1", 1501, ""),
+        ("a.bed", "track type=narrowPeak\n1\t1000\t2000\t.\t0\t.\t1\t1\t1\t100", 1101, ""),
+        ("a.bed", '"chr1"\t1e+03\t2000.0', 1501, ""),
+        ("a.bed", "# chrom start end strand\n1 1000 2000 -1", 1500, "-"),
+    ],
+)
+def test_the_centre_of_a_region(genome, name, content, pos, strand):
+    assert [(record.pos, record.strand) for record in read(genome, name, content)] == [(pos, strand)]
+
+
 def test_a_genome_may_be_compressed_and_gets_no_files_beside_it(tmp_path):
     (tmp_path / "a.fa").write_bytes(FASTA.replace("\n", "\r\n").encode())
     (tmp_path / "b.fa.gz").write_bytes(gzip.compress(FASTA.encode()))
@@ -229,16 +300,46 @@ def test_a_genome_may_be_compressed_and_gets_no_files_beside_it(tmp_path):
     for path in files:
         assert text(Genome(path).window("chr1", 4900, 110)) == ONE[4900:] + "N" * 10
     assert sorted(tmp_path.iterdir()) == files
+    assert len({Genome(path).fingerprint() for path in files}) == 1
 
 
-def test_an_index_older_than_its_genome_is_not_trusted(tmp_path):
-    path = tmp_path / "a.fa"
-    path.write_text(">1\nAAAA\n")
-    pysam.faidx(str(path))
-    assert text(Genome(path).window("1", 0, 4)) == "AAAA"
-    path.write_text(">0\nCC\n>1\nGGTT\n")
-    os.utime(f"{path}.fai", (0, 0))
-    assert text(Genome(path).window("1", 0, 4)) == "GGTT"
+def write_genome(path, content):
+    path.with_name("plain").write_bytes(content.encode())
+    if path.suffix == ".gz":
+        pysam.tabix_compress(str(path.with_name("plain")), str(path), force=True)
+    else:
+        path.with_name("plain").replace(path)
+
+
+@pytest.mark.parametrize("name", ["a.fa", "a.fa.gz"])
+@pytest.mark.parametrize(
+    "changed",
+    [
+        ">1 note\nACG\nTA\n>2\nCC\n",
+        ">2\nACG\nTA\n>1\nCC\n",
+        ">1\nAC\nGT\nA\n>2\nC\n",
+        ">1\nACG\nTA\n>2\nCCG\n",
+        ">1\nACG\nTA\n>2\nC\n",
+    ],
+)
+def test_a_stale_index_is_not_trusted_whatever_its_date(tmp_path, name, changed):
+    write_genome(tmp_path / name, ">1\nACG\nTA\n>2\nCC\n")
+    pysam.faidx(str(tmp_path / name))
+    write_genome(tmp_path / name, changed)
+    os.utime(tmp_path / name, (0, 0))
+    genome = Genome(tmp_path / name)
+    found = {contig: text(genome.window(contig, 0, size)) for contig, size in genome.lengths.items()}
+    assert found == {part[0]: "".join(part.split("\n")[1:]) for part in changed.split(">")[1:]}
+
+
+@pytest.mark.parametrize("name", ["a.fa", "a.fa.gz"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_fitting_index_is_used(tmp_path, monkeypatch, name, line_end):
+    copies = "".join(FASTA.replace(">", f">{n}_") for n in range(40))  # several blocks of bgzip
+    write_genome(tmp_path / name, copies.replace("\n", line_end))
+    pysam.faidx(str(tmp_path / name))
+    monkeypatch.delattr(pysam, "faidx")
+    assert text(Genome(tmp_path / name).window("39_chr1", 0, 5000)) == ONE
 
 
 @pytest.mark.parametrize("content", ["", ">1\nAC\nACGT\nA\n", "chr1\t1\t2\n"])

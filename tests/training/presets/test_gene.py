@@ -170,3 +170,39 @@ def test_stored_folds_are_not_served_for_the_other_strand(tmp_path):
         files = [fasta(tmp_path / f"{n}.fa", map(turn, sequences(10, "", n))) for n in range(2)]
         evaluate(files, "gene", tmp_path / "out", "3", **options)
     assert len(list((tmp_path / "out/folds").iterdir())) == 2
+
+
+def test_stored_folds_depend_on_the_declared_strands(tmp_path):
+    genome = fasta(tmp_path / "chr.fa", sequences(4, "", 0, 300))
+    for strand in ".+":
+        rows = (f"chr{n // 2} {100 + n % 2 * 99} 210 {n % 2} 0 {strand}\n" for n in range(8))
+        (tmp_path / "a.bed").write_text("".join(rows))
+        options = {"genome": genome, "size": 64, "folds": 2, "only_folds": 1, **SMALL, "epochs": 1}
+        evaluate(tmp_path / "a.bed", "gene", tmp_path / "out", "3", **options)
+    assert len(list((tmp_path / "out/folds").glob("*.safetensors"))) == 2
+
+
+def test_a_remembered_genome_must_be_the_same_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fasta(Path("chr.fa"), sequences(2, "", 0, 300))
+    Path("a.bed").write_text("".join(f"chr{n % 2} {50 * n} {50 * n + 9} {n // 2}\n" for n in range(4)))
+    train("a.bed", "gene", "m", "3", genome="chr.fa", size=64, holdout=0, **SMALL | {"epochs": 1})
+    assert len(scored("m", Path("a.bed"))) == 4
+    fasta(Path("chr.fa"), sequences(2, "", 1, 300))
+    with pytest.raises(InputError, match="trained on another genome"):
+        scored("m", Path("a.bed"))
+    assert len(scored("m", Path("a.bed"), genome="chr.fa")) == 4
+
+
+@pytest.mark.parametrize("name", ["scores.vcf", "scores.BED", "scores.fa"])
+def test_a_table_is_not_written_under_another_formats_name(model, folder, tmp_path, name):
+    with pytest.raises(InputError, match=r"\.csv"):
+        predict(model, folder / "random.fa", tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_has_no_score_is_listed_beside_the_scores(model, tmp_path):
+    fasta(tmp_path / "new.fa", ["ACGT", "NNN", ""])
+    (tmp_path / "reads.fastq").write_text("@a\nACGT\n+\nIIII\n")
+    omissions = predict(model, tmp_path, tmp_path / "scores.csv", quiet=True).omissions
+    assert [(Path(x.path).name, x.records) for x in omissions] == [("new.fa", 2), ("reads.fastq", None)]
