@@ -126,18 +126,21 @@ def test_damaged_recordings_give_their_detections_and_say_what_was_not_scanned(d
     (tmp_path / "in/bad.flac").write_bytes(flac[: len(flac) // 2] + bytes(99) + flac[len(flac) // 2 + 99 :])
     (tmp_path / "in/cut.wav").write_bytes(wav[: 44 + 4 * 64000])
     (tmp_path / "in/stale.wav").write_bytes(wav[:40] + bytes(4) + wav[44:])
+    (tmp_path / "in/died.wav").write_bytes(wav[:40] + bytes(4) + wav[44:] + bytes(10 * 64000))
     (tmp_path / "in/phone.m4a").write_text("x")
     write_sound(tmp_path / "in/low.wav", calls, 8, rate=3000)
     training.predict(detector, tmp_path / "in", out, format="files", quiet=True)
     assert {Path(row["path"]).name: (row["label"], row["status"]) for row in rows_of(out)} == {
         "bad.flac": ("rising;warble", "partial"),
         "cut.wav": ("rising", "partial"),
+        "died.wav": ("rising;warble", "partial"),
         "low.wav": ("", "silent"),
         "stale.wav": ("rising;warble", "ok"),
         "whole.wav": ("rising;warble", "ok"),
     }
     causes = skipped(out)
-    assert set(causes) == {"bad.flac", "cut.wav", "low.wav", "phone.m4a"}
+    assert set(causes) == {"bad.flac", "cut.wav", "died.wav", "low.wav", "phone.m4a"}
+    assert causes["died.wav"][0].startswith("10 s of it are silent")
     assert causes["cut.wav"][1:] == ("4.0", "8.0")
     assert 3.5 <= float(causes["bad.flac"][1]) < float(causes["bad.flac"][2]) <= 4.5
 
@@ -169,6 +172,13 @@ def test_a_time_expanded_file_is_heard_at_the_models_speed_and_marked_in_its_own
     assert slowed["label"] == "rising" and float(slowed["score"]) == pytest.approx(float(direct["score"]))
     assert float(slowed["File Offset (s)"]) == pytest.approx(10 * float(direct["File Offset (s)"]))
     assert float(slowed["High Freq (Hz)"]) == pytest.approx(float(direct["High Freq (Hz)"]) / 10)
+
+
+def test_a_released_model_says_that_it_hears_a_time_expanded_file_slowed(tmp_path):
+    slow_down(write_sound(tmp_path / "a.wav", [], 1), 2)
+    model = Path(__file__).with_name("released") / "birdsong-1.safetensors"
+    done = training.predict(model, tmp_path, tmp_path / "out.csv", quiet=True)
+    assert "time-expanded" in done.omissions[-1].cause
 
 
 def test_direct_and_time_expanded_files_are_learnt_alike(tmp_path):
@@ -217,7 +227,7 @@ def test_a_classifier_refuses_one_sound_with_two_labels(tmp_path):
     with pytest.raises(InputError, match=r"marked owl and wren .* one class"):
         read(Birdsong(), tmp_path)
     write_sound(tmp_path / "noise/b.wav", [], 1)
-    assert {segment.labels for segment in read(Birdsong(), tmp_path).segments} == {("owl", "wren"), ()}
+    assert [segment.labels for segment in read(Birdsong(), tmp_path).segments] == [("owl", "wren"), ()]
 
 
 def groups_of(folder, group_by=None):

@@ -104,9 +104,12 @@ class Cutter:
         """A segment for each call, whose windows carry every class that sounds in them."""
         # A scan meets calls at the edge of a window too, so training must.
         reach = self.window - 2 * self.jitter
+        whole_file = next((call for call in self.calls if not call.timed), None)
         for call, (start, stop) in zip(self.calls, self.spans.tolist(), strict=True):
             if call.timed:
                 start, stop = start - reach, stop + reach
+            elif call is not whole_file:
+                continue  # the same windows, which carry this label already
             for left, array in pieces(self.image, start, stop, self.window):
                 starts = self._starts(call, array)
                 found = [self._classes(left + at) for at in starts]

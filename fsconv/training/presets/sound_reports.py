@@ -17,6 +17,7 @@ from fsconv.training.detection import Event, merge_windows
 from fsconv.training.preset import Tally
 
 Scored = Iterable[tuple[Any, Any]]  # each window's tag, and its scores (classes,) unless it is silent
+LONG_SILENCE = 5.0  # seconds of digital silence in a file that are worth reporting
 RAVEN = (
     *("Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)"),
     *("Begin File", "Begin Path", "File Offset (s)", "label", "score"),
@@ -66,22 +67,36 @@ class ScannedFile:
         self._inaudible = np.array([self._bounds[name][0] >= nyquist for name in classes])
         reach = nyquist + own.rate / own.size  # a band is rounded up to a whole bin
         if beyond := [name for name in classes if min(self._bounds[name][1], own.band[1]) > reach]:
-            cause = f"its rate is too low for {listing(beyond, 10)}: it holds nothing above {nyquist:g} Hz"
-            self.omissions.append(Omission(path, cause, 0.0, self.sound.seconds))
+            self._omit(
+                f"its rate is too low for {listing(beyond, 10)}: it holds nothing above {nyquist:g} Hz"
+            )
+        if spectrogram.expansion is None and self.sound.expansion > 1:
+            self._omit(
+                "it is time-expanded, and this older model hears it slowed down; train the model again"
+            )
 
     def _windows(self) -> Iterator[tuple[Any, Any]]:
         """The scored windows. A class that lies wholly above the file's frequencies scores NaN."""
-        silent = True
+        heard, silent_seconds, previous_end = False, 0.0, 0.0
         for tag, scores in self._scored:
             if isinstance(tag, Unread):
                 self.omissions += tag.omissions
                 continue
-            silent = silent and scores is None
-            yield tag, None if scores is None else np.where(self._inaudible, np.nan, scores)
-        if silent:  # a dead recorder must not pass for a night without birds
-            self.omissions.append(
-                Omission(self.sound.path, "silent in the model's band", 0.0, self.sound.seconds)
-            )
+            start, end = tag
+            if scores is None:
+                silent_seconds += end - max(start, previous_end)
+            else:
+                heard, scores = True, np.where(self._inaudible, np.nan, scores)
+            previous_end = end
+            yield tag, scores
+        # A dead recorder must not pass for a night without birds.
+        if not heard:
+            self._omit("silent in the model's band")
+        elif silent_seconds >= LONG_SILENCE:
+            self._omit(f"{silent_seconds:.0f} s of it are silent in the model's band")
+
+    def _omit(self, cause: str) -> None:
+        self.omissions.append(Omission(self.sound.path, cause, 0.0, self.sound.seconds))
 
     def events(self, threshold: float) -> list[Event]:
         return merge_windows(self._windows(), self.classes, threshold)
