@@ -1,18 +1,17 @@
-"""Finding, opening and safely replacing files."""
+"""Finding and opening files."""
 
 from __future__ import annotations
 
 import gzip
 import io
 import json
-import os
-import uuid
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from fsconv.atomic import atomic
 from fsconv.data.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -66,21 +65,6 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         raise InputError("this is not UTF-8 text; save it as UTF-8", path) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}", path) from None
-
-
-@contextmanager
-def atomic(path: str | Path) -> Iterator[Path]:
-    """Yield a scratch path with the same ending, which replaces `path` only if the block succeeds."""
-    path = Path(path).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{path.suffix}")
-    try:
-        yield scratch
-        with open(scratch, "rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(scratch, path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_json(path: str | Path, value: Any) -> None:

@@ -13,8 +13,9 @@ from typing import Literal, TextIO
 
 import numpy as np
 
+from fsconv.atomic import atomic
 from fsconv.data.errors import InputError
-from fsconv.data.files import atomic, open_text, suffix
+from fsconv.data.files import open_text, suffix
 
 SEPARATORS = "\t,;|"
 HEADER_WITHIN = 50  # lines of titles and comments that may stand above the header

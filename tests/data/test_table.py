@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fsconv.atomic import atomic
 from fsconv.data.dataset import ArrayCache
 from fsconv.data.errors import InputError
-from fsconv.data.files import atomic, find_files
+from fsconv.data.files import find_files
 from fsconv.data.table import read_table, with_decimal_marks, write_table
 
 CLEAN = "path,label,start\na.wav,wren,0.5\nb.wav,crow,12\n"
