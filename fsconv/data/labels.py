@@ -54,7 +54,7 @@ def same_class(label: str, other: str) -> bool:
 
 def _tidy(label: str) -> str:
     """Compose accents, drop invisible characters and extra spaces, and write `1.0` as `1`."""
-    visible = "".join(letter for letter in label if unicodedata.category(letter) != "Cf")
+    visible = "".join(letter for letter in label if letter != "\0" and unicodedata.category(letter) != "Cf")
     name = " ".join(unicodedata.normalize("NFC", visible).split())
     number = _number(name)
     if number is not None and number == int(number) and re.search("[.,eE]", name):
@@ -67,7 +67,7 @@ def _key(name: str) -> str | Decimal:
     number = _number(name)
     if number is not None:
         return number
-    return name if len(name) <= 2 else name.casefold()
+    return name if len(name) <= 2 else unicodedata.normalize("NFKC", name).casefold()
 
 
 def _number(name: str) -> Decimal | None:

@@ -13,7 +13,7 @@ def classes(*labels):
 @pytest.mark.parametrize(
     ("spellings", "name"),
     [
-        (["Tawny owl", "tawny  OWL ", "Tawny\xa0owl", "\u200bTawny owl"], "Tawny owl"),
+        (["Tawny owl", "tawny  OWL ", "Tawny\xa0owl", "\u200bTawny owl\0", "\uff34awny owl"], "Tawny owl"),
         (["Me\u0301sange", "M\xe9sange", "M\xc9SANGE"], "M\xe9sange"),
         (["1.0", "1", "+1", "1,0", "01", "1.000000000000000000e+00"], "1"),
         (["007", "7"], "007"),

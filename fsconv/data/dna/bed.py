@@ -73,7 +73,7 @@ def _regions(path: Path) -> Iterator[_Region]:
             row = [cell.strip().strip('"') for cell in cells]
             if re.match(r"(track|browser)\s", text):
                 has_summits |= "type=narrowpeak" in text.lower()
-            elif len(row) >= 3 and "start" in row[1].lower() and "end" in row[2].lower():
+            elif len(row) >= 3 and "start" in row[1].lower() and re.search("end|stop", row[2].lower()):
                 if not started:
                     headings = [column_key(name) for name in row]
             elif row and not text.startswith("#"):

@@ -41,9 +41,11 @@ def group_sequences(data: Dataset) -> None:
             segment.columns = {**segment.columns, "chrom": chrom}
         if chrom and by_chromosome:
             segment.group = chrom
-        elif segment.span is None:
+        elif segment.span is not None:
+            segment.group = f"{chrom}:{max(segment.span.start, 0)}"
+        else:
             unplaced.append(segment)
-    _link_headers(unplaced)
+    _group_by_header(unplaced)
     for one, other in overlapping([segment.data for segment in unplaced]):
         link([unplaced[one], unplaced[other]], "shared sequence")
 
@@ -55,11 +57,11 @@ def _leave_out_repeats(data: Dataset) -> None:
     leave_out(data, repeats, "the sequence repeats one from another chromosome")
 
 
-def _link_headers(segments: Sequence[Segment]) -> None:
+def _group_by_header(segments: Sequence[Segment]) -> None:
     """Fragments of one gene share its header. A header that a whole class has, as `>positive`, is no gene."""
     headers = defaultdict(set)
     for segment in segments:
         headers[segment.labels].add(segment.name)
     for segment in segments:
         if segment.name and len(headers[segment.labels]) > 1:
-            segment.links.append(("one header", segment.name))
+            segment.group = f">{segment.name}"

@@ -45,7 +45,7 @@ def read_labelled(
     elif suffix(files[0]) in BED and reader.repeats_names(files[0]):
         reader.add_file(files[0], lambda record: record.name)
     else:
-        way_out = "without labels, one file is one class: add a file for each other class, such as negatives"
+        way_out = "add a file for each other class, such as negatives, since one file is one class"
         raise reader.no_labels(files[0], way_out)
     data.tables += files
     leave_out_conflicts(data, _shared_regions(data.segments))
@@ -91,6 +91,7 @@ class _Reader:
             return InputError(f"a FASTA file's records have no labels; {way_out}", path)
         records = itertools.islice(self.records(path), 1000)
         columns = list(dict.fromkeys(key for record in records for key in record.columns))
+        columns = [key for key in columns if not key.isdecimal()]  # BED's columns also go by number
         return InputError(
             f"no record has a value for {self.label or 'label'!r}; give the right column or INFO key as "
             f"the label option (found: {', '.join(columns[:30]) or 'none'}), or else {way_out}",

@@ -285,7 +285,7 @@ def test_bed_labels_come_from_a_column(genome, content, label):
         ("a.narrowPeak", "1\t1000\t2000\t.\t0\t.\t1\t1\t1\t-1", 1501, ""),
         ("a.bed", "track type=narrowPeak\n1\t1000\t2000\t.\t0\t.\t1\t1\t1\t100", 1101, ""),
         ("a.bed", '"chr1"\t1e+03\t2000.0', 1501, ""),
-        ("a.bed", "# chrom start end strand\n1 1000 2000 -1", 1500, "-"),
+        ("a.bed", "# chrom start stop strand\n1 1000 2000 -1", 1500, "-"),
     ],
 )
 def test_the_centre_of_a_region(genome, name, content, pos, strand):
