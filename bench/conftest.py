@@ -30,7 +30,7 @@ def timed(function):
 def measure_peak():
     """FLOP/s of bare multiply-adds on all threads."""
     start = time.perf_counter()
-    return cpu.burn(2_000_000) / (time.perf_counter() - start)
+    return cpu.fma_peak(2_000_000) / (time.perf_counter() - start)
 
 
 class Race:

@@ -1,76 +1,28 @@
-// The one strided copy, which changes layout and dtype for every kernel. Part of kernels.cpp.
+// The one strided copy, which changes the layout and the dtype for every kernel.
+#pragma once
 
-typedef float Quad __attribute__((vector_size(16)));
-typedef std::uint32_t Bits __attribute__((vector_size(16)));
-typedef std::int32_t Whole __attribute__((vector_size(16)));
-typedef std::uint16_t Halves __attribute__((vector_size(8)));
-typedef std::uint8_t Bytes __attribute__((vector_size(4)));
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
 
-// Each dtype converts four values at a time to and from float, rounding to nearest even as torch does.
-struct Float32 {
-  using Item = float;
-  using Items = Quad;
-  static FSCONV_INLINE Quad widen(Quad items) { return items; }
-  static FSCONV_INLINE Quad narrow(Quad values) { return values; }
-};
+#include "dtypes.h"
+#include "problem.h"
+#include "simd.h"
 
-struct BFloat16 {
-  using Item = std::uint16_t;
-  using Items = Halves;
-  static FSCONV_INLINE Quad widen(Halves items) { return (Quad)(__builtin_convertvector(items, Bits) << 16); }
-  static FSCONV_INLINE Halves narrow(Quad values) {
-    const Bits bits = (Bits)values, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(values == values ? rounded : Bits{} + 0x7fc0, Halves);
-  }
-};
-
-struct Float16 {
-  using Item = std::uint16_t;
-  using Items = Halves;
-  static constexpr std::uint32_t kRebias = (127 - 15) << 23;
-
-  static FSCONV_INLINE Quad widen(Halves items) {
-    const Bits bits = __builtin_convertvector(items, Bits), magnitude = bits & 0x7fff;
-    const Bits normal = (magnitude << 13) + kRebias;
-    const Bits tiny = (Bits)(__builtin_convertvector((Whole)magnitude, Quad) * 0x1p-24f);
-    return (Quad)((magnitude < 0x400    ? tiny
-                   : magnitude < 0x7c00 ? normal
-                                        : normal + kRebias) |
-                  bits >> 15 << 31);
-  }
-  static FSCONV_INLINE Halves narrow(Quad values) {
-    const Bits bits = (Bits)values, magnitude = bits & 0x7fffffff;
-    const Quad absolute = (Quad)magnitude;
-    const Bits normal = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const Bits tiny = (Bits)(absolute + 0.5f) & 0x7ff;  // next to 0.5, a float's last bit is worth 2^-24
-    const Bits special = values == values ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
-    const Bits half = absolute < 0x1p-14f ? tiny : absolute < 0x1p16f ? normal : special;
-    return __builtin_convertvector(half | bits >> 31 << 15, Halves);
-  }
-};
-
-struct UInt8 {
-  using Item = std::uint8_t;
-  using Items = Bytes;
-  static FSCONV_INLINE Quad widen(Bytes items) {
-    return __builtin_convertvector(Whole{items[0], items[1], items[2], items[3]}, Quad);
-  }
-  static FSCONV_INLINE Bytes narrow(Quad values) {
-    return __builtin_convertvector(__builtin_convertvector(values, Whole), Bytes);
-  }
-};
+FSCONV_TARGET_BEGIN
 
 template <int a, int b, int c, int d>
-FSCONV_INLINE Quad shuffle(Quad x, Quad y) {
+FSCONV_INLINE Float4 shuffle(Float4 x, Float4 y) {
 #ifdef __clang__
   return __builtin_shufflevector(x, y, a, b, c, d);
 #else
-  return __builtin_shuffle(x, y, Whole{a, b, c, d});
+  return __builtin_shuffle(x, y, Int4{a, b, c, d});
 #endif
 }
 
-struct Walk {
-  Index size, to, from;  // an axis and its two strides
+struct CopyAxis {
+  Index size;
+  Index to, from;  // the strides in the target and in the source
 };
 
 template <class To, class From>
@@ -78,184 +30,168 @@ struct Copier {
   using Out = typename To::Item;
   using In = typename From::Item;
 
-  static FSCONV_INLINE Quad read(const In* from) {
+  static FSCONV_INLINE Float4 read4(const In* from) {
     typename From::Items items;
     std::memcpy(&items, from, sizeof items);
     return From::widen(items);
   }
-  static FSCONV_INLINE void write(Out* to, Quad values) {
+  static FSCONV_INLINE void write4(Out* to, Float4 values) {
     const typename To::Items items = To::narrow(values);
     std::memcpy(to, &items, sizeof items);
   }
 
-  // Reads four rows of four, and writes them as columns.
-  static FSCONV_INLINE void turn(Out* to, Index to_row, const In* from, Index from_row) {
-    const Quad r0 = read(from), r1 = read(from + from_row);
-    const Quad r2 = read(from + 2 * from_row), r3 = read(from + 3 * from_row);
-    const Quad low01 = shuffle<0, 4, 1, 5>(r0, r1), high01 = shuffle<2, 6, 3, 7>(r0, r1);
-    const Quad low23 = shuffle<0, 4, 1, 5>(r2, r3), high23 = shuffle<2, 6, 3, 7>(r2, r3);
-    write(to, shuffle<0, 1, 4, 5>(low01, low23));
-    write(to + to_row, shuffle<2, 3, 6, 7>(low01, low23));
-    write(to + 2 * to_row, shuffle<0, 1, 4, 5>(high01, high23));
-    write(to + 3 * to_row, shuffle<2, 3, 6, 7>(high01, high23));
+  static FSCONV_INLINE void transpose_4x4(Out* to, Index to_stride, const In* from, Index from_stride) {
+    const Float4 row0 = read4(from);
+    const Float4 row1 = read4(from + from_stride);
+    const Float4 row2 = read4(from + 2 * from_stride);
+    const Float4 row3 = read4(from + 3 * from_stride);
+    const Float4 low01 = shuffle<0, 4, 1, 5>(row0, row1);
+    const Float4 high01 = shuffle<2, 6, 3, 7>(row0, row1);
+    const Float4 low23 = shuffle<0, 4, 1, 5>(row2, row3);
+    const Float4 high23 = shuffle<2, 6, 3, 7>(row2, row3);
+    write4(to, shuffle<0, 1, 4, 5>(low01, low23));
+    write4(to + to_stride, shuffle<2, 3, 6, 7>(low01, low23));
+    write4(to + 2 * to_stride, shuffle<0, 1, 4, 5>(high01, high23));
+    write4(to + 3 * to_stride, shuffle<2, 3, 6, 7>(high01, high23));
   }
 
-  // `along` is contiguous in the tensor whose rows lie further apart, `across` in the other. It follows 16
-  // far rows at a time, and finishes a cache line in four of them before it starts the next four, since far
-  // rows often share a cache set. A ragged end overlaps the block before it.
-  template <bool kFromRowsFar, int kLength>
-  static void transpose(Out* to, const In* from, const Walk along, const Walk across) {
-    for (Index band = 0; band < across.size; band += 16) {
-      const Index band_end = std::min(band + 16, across.size);
-      for (Index j0 = 0; j0 < along.size; j0 += kLength) {
-        const Index j = std::min(j0, along.size - kLength);
-        for (Index i0 = band; i0 < band_end; i0 += 4) {
-          const Index i = std::min(i0, across.size - 4);
-          Out* out = to + (kFromRowsFar ? i + j * along.to : i * across.to + j);
-          const In* in = from + (kFromRowsFar ? i * across.from + j : i + j * along.from);
+  // Of the two tensors, the "far" one is that whose rows lie further apart. `along` runs along its rows, and
+  // `across` from one to the next. Far rows often share a cache set, so only 16 are followed at a time, and
+  // kLength items (a cache line) are finished in four of them before the next four start. Where a size does
+  // not divide, the last block overlaps the one before it.
+  template <bool kSourceIsFar, int kLength>
+  static void transpose(Out* to, const In* from, const CopyAxis along, const CopyAxis across) {
+    constexpr Index kRowsAtOnce = 16, kPrefetchDistance = 64;
+    for (Index first = 0; first < across.size; first += kRowsAtOnce) {
+      const Index end = std::min(first + kRowsAtOnce, across.size);
+      for (Index next_j = 0; next_j < along.size; next_j += kLength) {
+        const Index j = std::min(next_j, along.size - kLength);
+        for (Index next_i = first; next_i < end; next_i += 4) {
+          const Index i = std::min(next_i, across.size - 4);
+          Out* out = to + (kSourceIsFar ? i + j * along.to : i * across.to + j);
+          const In* in = from + (kSourceIsFar ? i * across.from + j : i + j * along.from);
           FSCONV_UNROLL
           for (int row = 0; row < 4; ++row) {
-            if (kFromRowsFar)
-              __builtin_prefetch(in + row * across.from + 64);
-            else
-              __builtin_prefetch(out + row * across.to + 64, 1);
+            if (kSourceIsFar) {
+              __builtin_prefetch(in + row * across.from + kPrefetchDistance);
+            } else {
+              __builtin_prefetch(out + row * across.to + kPrefetchDistance, 1);
+            }
           }
           FSCONV_UNROLL
           for (int k = 0; k < kLength; k += 4) {
-            if (kFromRowsFar)
-              turn(out + k * along.to, along.to, in + k, across.from);
-            else
-              turn(out + k, across.to, in + k * along.from, along.from);
+            if (kSourceIsFar) {
+              transpose_4x4(out + k * along.to, along.to, in + k, across.from);
+            } else {
+              transpose_4x4(out + k, across.to, in + k * along.from, along.from);
+            }
           }
         }
       }
     }
   }
 
-  // `a` has the smallest stride in `to`.
-  static void plane(Out* to, const In* from, Walk a, Walk b) {
-    if (a.to == 1 && a.from == 1 && a.size >= 4) {
-      for (Index j = 0; j < b.size; ++j, to += b.to, from += b.from) {
+  // `inner` has the smallest stride in the target.
+  static void copy_2d(Out* to, const In* from, CopyAxis inner, CopyAxis outer) {
+    if (inner.to == 1 && inner.from == 1 && inner.size >= 4) {
+      // Rows that are contiguous in both tensors.
+      for (Index j = 0; j < outer.size; ++j, to += outer.to, from += outer.from) {
         Index i = 0;
         if constexpr (std::is_same_v<In, float> && std::is_same_v<Out, float>) {
-          for (; i + kLanes <= a.size; i += kLanes) store(to + i, load(from + i));
+          for (; i + kLanes <= inner.size; i += kLanes) store(to + i, load(from + i));
         }
-        for (; i + 4 <= a.size; i += 4) write(to + i, read(from + i));
-        if (i < a.size) write(to + a.size - 4, read(from + a.size - 4));
+        for (; i + 4 <= inner.size; i += 4) write4(to + i, read4(from + i));
+        if (i < inner.size) write4(to + inner.size - 4, read4(from + inner.size - 4));
       }
-    } else if (a.to == 1 && b.from == 1 && a.size >= 4 && b.size >= 4) {
-      if (a.from >= b.to)
-        (b.size >= 16 ? transpose<true, 16> : transpose<true, 4>)(to, from, b, a);
-      else
-        (a.size >= 16 ? transpose<false, 16> : transpose<false, 4>)(to, from, a, b);
+    } else if (inner.to == 1 && outer.from == 1 && inner.size >= 4 && outer.size >= 4) {
+      // Each tensor is contiguous along another axis.
+      if (inner.from >= outer.to) {
+        const auto run = outer.size >= 16 ? transpose<true, 16> : transpose<true, 4>;
+        run(to, from, outer, inner);
+      } else {
+        const auto run = inner.size >= 16 ? transpose<false, 16> : transpose<false, 4>;
+        run(to, from, inner, outer);
+      }
     } else {
-      if (a.size < 8 && b.size > a.size) std::swap(a, b);
-      for (Index j = 0; j < b.size; ++j, to += b.to, from += b.from)
-        for (Index i = 0; i < a.size; ++i) {
-          to[i * a.to] = To::narrow(From::widen(typename From::Items{from[i * a.from]}))[0];
+      // One item at a time, with the longer loop inside.
+      if (inner.size < 8 && outer.size > inner.size) std::swap(inner, outer);
+      for (Index j = 0; j < outer.size; ++j, to += outer.to, from += outer.from) {
+        for (Index i = 0; i < inner.size; ++i) {
+          const typename From::Items items{from[i * inner.from]};
+          to[i * inner.to] = To::narrow(From::widen(items))[0];
         }
+      }
     }
   }
 
-  static void run(void* to, const void* from, const Walk* walks, int count) {
-    if (count == 2) return plane(static_cast<Out*>(to), static_cast<const In*>(from), walks[0], walks[1]);
-    const Walk outer = walks[count - 1];
-    for (Index i = 0; i < outer.size; ++i) {
-      run(static_cast<Out*>(to) + i * outer.to, static_cast<const In*>(from) + i * outer.from, walks,
-          count - 1);
-    }
+  // `axes` has at least two entries, the innermost first.
+  static void run(void* target, const void* source, const CopyAxis* axes, int count) {
+    Out* const to = static_cast<Out*>(target);
+    const In* const from = static_cast<const In*>(source);
+    if (count == 2) return copy_2d(to, from, axes[0], axes[1]);
+    const CopyAxis outer = axes[count - 1];
+    for (Index i = 0; i < outer.size; ++i) run(to + i * outer.to, from + i * outer.from, axes, count - 1);
   }
 };
 
-template <class Other>
-void copy_as(const View& to, const View& from, const Walk* walks, int count) {
-  if (to.dtype == Dtype::f32)
-    Copier<Float32, Other>::run(to.data, from.data, walks, count);
-  else
-    Copier<Other, Float32>::run(to.data, from.data, walks, count);
-}
-
-// The views have the sizes of `to`, and at least one of them is float32, or both are bfloat16.
-void copy(const View& to, const View& from) {
-  Walk sorted[kAxes], walks[kAxes];
-  int axes = 0, count = 0;
+// Writes the loops of a copy to `axes`, the innermost first, and returns how many there are: at least two.
+FSCONV_INLINE int order_copy_axes(const View& to, const View& from, CopyAxis (&axes)[kAxes]) {
+  // Sort the axes by their stride in the target.
+  CopyAxis sorted[kAxes];
+  int sorted_count = 0;
   for (int axis = 0; axis < kAxes; ++axis) {
-    if (to.size[axis] == 0) return;
     if (to.size[axis] == 1) continue;
-    int at = axes++;
-    for (; at && sorted[at - 1].to > to.stride[axis]; --at) sorted[at] = sorted[at - 1];
+    int at = sorted_count++;
+    for (; at > 0 && sorted[at - 1].to > to.stride[axis]; --at) sorted[at] = sorted[at - 1];
     sorted[at] = {to.size[axis], to.stride[axis], from.stride[axis]};
   }
-  for (int i = 0; i < axes; ++i) {
-    Walk* last = count ? &walks[count - 1] : nullptr;
+
+  // Merge an axis into the one before it if it continues that one in both tensors.
+  int count = 0;
+  for (int i = 0; i < sorted_count; ++i) {
+    CopyAxis* last = count ? &axes[count - 1] : nullptr;
     if (last && sorted[i].to == last->to * last->size && sorted[i].from == last->from * last->size) {
       last->size *= sorted[i].size;
     } else {
-      walks[count++] = sorted[i];
+      axes[count++] = sorted[i];
     }
   }
-  while (count < 2) walks[count++] = {1, 0, 0};
+  while (count < 2) axes[count++] = {1, 0, 0};
+
+  // The source's contiguous axis goes second, where copy_2d can transpose it.
   for (int i = 2; i < count; ++i) {
-    if (walks[i].from == 1) std::rotate(walks + 1, walks + i, walks + i + 1);
+    if (axes[i].from == 1) std::rotate(axes + 1, axes + i, axes + i + 1);
   }
-  if (to.dtype == Dtype::bf16 && from.dtype == Dtype::bf16)
-    return Copier<BFloat16, BFloat16>::run(to.data, from.data, walks, count);
+  return count;
+}
+
+template <class Other>
+void copy_to_or_from_float32(const View& to, const View& from, const CopyAxis* axes, int count) {
+  if (to.dtype == Dtype::f32) {
+    Copier<Float32, Other>::run(to.data, from.data, axes, count);
+  } else {
+    Copier<Other, Float32>::run(to.data, from.data, axes, count);
+  }
+}
+
+// Copies as many items as `to` has. At least one of the views is float32, or both are bfloat16.
+void copy(const View& to, const View& from) {
+  if (to.elements() == 0) return;
+  CopyAxis axes[kAxes];
+  const int count = order_copy_axes(to, from, axes);
+  if (to.dtype == Dtype::bf16 && from.dtype == Dtype::bf16) {
+    return Copier<BFloat16, BFloat16>::run(to.data, from.data, axes, count);
+  }
   switch (to.dtype == Dtype::f32 ? from.dtype : to.dtype) {
     case Dtype::f32:
-      return copy_as<Float32>(to, from, walks, count);
+      return copy_to_or_from_float32<Float32>(to, from, axes, count);
     case Dtype::bf16:
-      return copy_as<BFloat16>(to, from, walks, count);
+      return copy_to_or_from_float32<BFloat16>(to, from, axes, count);
     case Dtype::f16:
-      return copy_as<Float16>(to, from, walks, count);
+      return copy_to_or_from_float32<Float16>(to, from, axes, count);
     case Dtype::u8:
-      return copy_as<UInt8>(to, from, walks, count);
+      return copy_to_or_from_float32<UInt8>(to, from, axes, count);
   }
 }
 
-// How a pixel's channels lie in memory.
-struct Pitch {
-  Index group, channel, pixel;
-};
-
-// Rows of channels, padded to whole vectors.
-Pitch vector_rows(const View& maps) {
-  const Index row = round_up(maps.size[kChannel], kLanes);
-  return {row, 1, row * maps.size[kGroup]};
-}
-
-// Floats at `data`, with the sizes of `like` and one pixel after another.
-View pixel_major(float* data, const View& like, Pitch pitch) {
-  const Index row = pitch.pixel * like.size[kWidth], plane = row * like.size[kHeight];
-  return {data,
-          Dtype::f32,
-          like.size,
-          {plane * like.size[kDepth], pitch.group, pitch.channel, plane, row, pitch.pixel}};
-}
-
-// Whether kernels that expect `pitch` can work on `maps` where it lies.
-bool fits(const View& maps, Pitch pitch) {
-  return maps.dtype == Dtype::f32 && pitch.pixel == maps.size[kGroup] * maps.size[kChannel] &&
-         (maps.size[kGroup] == 1 || maps.stride[kGroup] == pitch.group) &&
-         (maps.size[kChannel] == 1 || maps.stride[kChannel] == pitch.channel);
-}
-
-// `maps` in vector rows: itself if it fits, and otherwise a copy in `scratch`.
-View readable(const View& maps, Scratch& scratch) {
-  const Pitch pitch = vector_rows(maps);
-  if (fits(maps, pitch)) return maps;
-  const Index count = maps.pixels() * pitch.pixel;
-  const View staged =
-      pixel_major(maps.size[kChannel] % kLanes ? scratch.zeros(count) : scratch.get(count), maps, pitch);
-  copy(staged, maps);
-  return staged;
-}
-
-// Where to compute `maps` in vector rows; `flush` then delivers it.
-View writable(const View& maps, Scratch& scratch) {
-  const Pitch pitch = vector_rows(maps);
-  return fits(maps, pitch) ? maps : pixel_major(scratch.get(maps.pixels() * pitch.pixel), maps, pitch);
-}
-
-void flush(const View& maps, const View& computed) {
-  if (maps.data != computed.data) copy(maps, computed);
-}
+FSCONV_TARGET_END

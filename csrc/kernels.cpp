@@ -1,69 +1,78 @@
-// Every kernel, compiled once per instruction set. The build defines:
-//   FSCONV_ISA        the namespace and name of this copy
-//   FSCONV_LANES      floats in a vector
-//   FSCONV_REGISTERS  vector registers
-//   FSCONV_FEATURES   the compiler's target features, where they go beyond the baseline
-//
-// The features are switched on below the shared headers, not by compiler flags. The linker merges equal
-// templates across objects, so with flags the baseline could end up calling an AVX-512 std::vector.
-#include <cmath>
-#include <cstring>
-#include <numeric>
-#include <type_traits>
+// The entry point of each pass: it asks heuristics.h for a kernel, and runs that. This file, with the headers
+// that it includes, is compiled once for each instruction set (see target.h).
+#include "kernels.h"
 
-#include "problem.h"
-#include "runtime.h"
-#include "slabs.h"
+#include <optional>
+#include <vector>
 
-#define FSCONV_QUOTE_(text) #text
-#define FSCONV_QUOTE(text) FSCONV_QUOTE_(text)
-#define FSCONV_PRAGMA(text) _Pragma(FSCONV_QUOTE(text))
+#include "gemm_forward.h"
+#include "gemm_weight_grad.h"
+#include "heuristics.h"
+#include "planar.h"
+#include "pool.h"
+#include "sparse.h"
+#include "target.h"
 
-#if defined(FSCONV_FEATURES) && defined(__clang__)
-FSCONV_PRAGMA(clang attribute push(__attribute__((target(FSCONV_FEATURES))), apply_to = function))
-#elif defined(FSCONV_FEATURES)
-#pragma GCC push_options
-FSCONV_PRAGMA(GCC target(FSCONV_FEATURES))
-#endif
+FSCONV_TARGET_BEGIN
+
+KernelChoice convolve(const Convolution& problem, const Geometry& geometry, const Options& options) {
+  KernelChoice choice = choose_convolution(problem, geometry, options);
+  if (choice.kernel == Kernel::planar) {
+    const PlanarTasks tasks(problem, geometry, options.threads);
+    if (PlanarConv(tasks, choice).convolve(problem.bias, problem.relu)) return choice;
+    choice = choose_gemm(problem, options);  // it met a NaN or an infinity
+  }
+  GemmForward(problem, geometry, choice, options.threads).run();
+  return choice;
+}
+
+KernelChoice weight_gradient(const WeightGradient& problem, const Geometry& geometry,
+                             const Options& options) {
+  KernelChoice choice = choose_weight_gradient(problem, geometry, options);
+  if (choice.kernel == Kernel::planar) {
+    const PlanarTasks tasks(problem, geometry, options.threads);
+    if (PlanarConv(tasks, choice).weight_gradient(problem.bias_out)) return choice;
+    choice = choose_gemm(problem, options);  // it met a NaN or an infinity
+  }
+  GemmWeightGrad(problem, geometry, choice, options.threads).run();
+  return choice;
+}
+
+std::optional<KernelChoice> sparse_backward(const SparseBackward& problem, const Geometry& geometry,
+                                            const Options& options) {
+  const std::optional<KernelChoice> choice = choose_sparse(problem, geometry, options);
+  if (choice && SparseGrad(problem, geometry, *choice, options.threads).run()) return choice;
+  return std::nullopt;
+}
+
+// The yardstick of the benchmarks: multiply-adds on every thread that touch no memory.
+double fma_peak(Index rounds, const Options& options) {
+  // The factor is read from here and the result written back, so that the compiler has to keep the loop.
+  std::vector<float> values(options.threads, 0.5f);
+  parallel_for(options.threads, options.threads, [&](Index task, int) {
+    const Vec factor = broadcast(values[task]);
+    Vec sums[kAccumulators];
+    FSCONV_UNROLL
+    for (int i = 0; i < kAccumulators; ++i) sums[i] = broadcast(i);
+    for (Index round = 0; round < rounds; ++round) {
+      FSCONV_UNROLL
+      for (int i = 0; i < kAccumulators; ++i) sums[i] = sums[i] * factor + factor;
+    }
+    FSCONV_UNROLL
+    for (int i = 1; i < kAccumulators; ++i) sums[0] += sums[i];
+    values[task] = sum_lanes(sums[0]);
+  });
+  return 2.0 * kLanes * kAccumulators * rounds * options.threads;
+}
+
+FSCONV_TARGET_END
 
 namespace fsconv::FSCONV_ISA {
-namespace {
 
-// In order of dependence.
-#include "simd.h"
-#include "pairs.h"
-#include "copy.h"
-#include "layout.h"
-#include "pool.h"
-#include "forward.h"
-#include "weight_grad.h"
-#include "planes.h"
-#include "thin.h"
-#include "sparse.h"
-
-void convolve(const Convolution& problem, const Geometry& geometry, int threads) {
-  if (!problem.positions) {  // only the tiles of pixels can pool
-    const Thin thin(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed, threads);
-    if (thin.pays() && thin.convolve(problem.bias, problem.relu)) return;
-  }
-  Forward(problem, geometry, threads).run();
-}
-
-void weight_gradient(const WeightGradient& problem, const Geometry& geometry, int threads) {
-  const Thin thin(problem.x, problem.weight_out, problem.grad, geometry, false, threads);
-  if (thin.pays() && thin.weight_gradient(problem.bias_out)) return;
-  WeightGrad(problem, geometry, threads).run();
-}
-
-}  // namespace
-
-extern const Kernels kernels{FSCONV_QUOTE(FSCONV_ISA), convolve, weight_gradient, unpool,
-                             sparse_backward,          burn};
+extern const InstructionSet instruction_set{
+    FSCONV_QUOTE(FSCONV_ISA), kLanes,        has_bf16_dot, choose_convolution,
+    choose_weight_gradient,   choose_sparse, convolve,     weight_gradient,
+    sparse_backward,          unpool,        fma_peak,
+};
 
 }  // namespace fsconv::FSCONV_ISA
-
-#if defined(FSCONV_FEATURES) && defined(__clang__)
-#pragma clang attribute pop
-#elif defined(FSCONV_FEATURES)
-#pragma GCC pop_options
-#endif

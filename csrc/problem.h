@@ -13,10 +13,15 @@ using Triple = std::array<Index, 3>;
 
 enum class Dtype { f32, bf16, f16, u8 };
 
-constexpr Index size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : dtype == Dtype::u8 ? 1 : 2; }
+constexpr Index size_of(Dtype dtype) {
+  if (dtype == Dtype::f32) return 4;
+  return dtype == Dtype::u8 ? 1 : 2;
+}
 
-// Feature maps are (batch, group, channel in the group, depth, height, width).
-// Weights are (1, group, out channel, in channel, 1, tap), and a bias is (1, group, channel, 1, 1, 1).
+// Every tensor is seen with six axes:
+//   feature maps  (batch, group, channel in the group, depth, height, width)
+//   a weight      (1, group, output channel, input channel, 1, tap)
+//   a bias        (1, group, channel, 1, 1, 1)
 enum Axis { kBatch, kGroup, kChannel, kDepth, kHeight, kWidth, kAxes, kIn = kDepth, kTap = kWidth };
 using Extents = std::array<Index, kAxes>;
 
@@ -33,8 +38,8 @@ struct View {
 
   explicit operator bool() const { return data != nullptr; }
   float* floats() const { return static_cast<float*>(data); }
-  Triple space() const { return {size[kDepth], size[kHeight], size[kWidth]}; }
-  Index area() const { return size[kDepth] * size[kHeight] * size[kWidth]; }
+  Triple spatial_size() const { return {size[kDepth], size[kHeight], size[kWidth]}; }
+  Index area() const { return size[kDepth] * size[kHeight] * size[kWidth]; }  // pixels in one image
   Index pixels() const { return size[kBatch] * area(); }
   Index elements() const { return pixels() * size[kGroup] * size[kChannel]; }
 
@@ -64,13 +69,16 @@ struct Geometry {
 // The position of a pooling window in which ReLU lets nothing through.
 constexpr float kBlocked = 255;
 
-// out = conv(x, weight) + bias, or its transpose, which is the input gradient.
+// out = conv(x, weight) + bias, or the transposed convolution, which is the input gradient.
+// A fused block goes on to apply ReLU and a max-pool.
 struct Convolution {
   View x, weight, bias, out;
   bool transposed = false;
   bool relu = false;
-  Triple pool{1, 1, 1};  // with a window, `out` is pooled and `positions` gets each maximum's place in it
-  View positions;
+  Triple pool{1, 1, 1};  // the size of the pooling window; `out` has the size after pooling
+  View positions;        // gets the cell of each window that holds its maximum
+
+  bool is_pooled() const { return pool != Triple{1, 1, 1}; }
 
   // The weight with the channels of `out` first, also when transposed.
   View out_by_in() const { return transposed ? weight.swapped(kChannel, kIn) : weight; }
@@ -80,7 +88,7 @@ struct WeightGradient {
   View x, grad, weight_out, bias_out;
 };
 
-// The gradient of a fused block's output, with what the block kept. Channels are not split by group.
+// The gradient of a fused block's output, with what its forward pass saved. The group axis has size 1.
 struct PooledGradient {
   View grad, out, positions;  // with a pool `out` is absent, and without one `positions` is
   Triple pool;
@@ -89,23 +97,7 @@ struct PooledGradient {
 struct SparseBackward {
   PooledGradient source;
   View x, weight;
-  View x_out, weight_out, bias_out;  // the first, or the other two, may be absent
+  View x_out, weight_out, bias_out;  // the gradients to fill; the first, or the other two, may be absent
 };
-
-// One instruction set's build of csrc/kernels.cpp.
-struct Kernels {
-  const char* name;
-  void (*convolve)(const Convolution&, const Geometry&, int threads);
-  void (*weight_gradient)(const WeightGradient&, const Geometry&, int threads);
-  void (*unpool)(const PooledGradient&, const View& full, int threads);
-  bool (*sparse_backward)(const SparseBackward&, const Geometry&, int threads);  // false: go the dense way
-  double (*burn)(Index rounds, int threads);  // runs bare multiply-adds and returns their FLOPs
-};
-
-// The builds that this CPU can run, the fastest first.
-std::vector<const Kernels*> supported_kernels();
-
-// Whether this CPU has a bfloat16 dot product that is faster than its multiply-add.
-bool has_fast_pairs();
 
 }  // namespace fsconv

@@ -2,47 +2,57 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
-#include <cstdlib>
-#include <exception>
 #include <functional>
 #include <memory>
-#include <new>
 
 #include "problem.h"
 
 namespace fsconv {
 
+constexpr Index kCacheLineBytes = 64;
+
+// These three take a positive b.
 inline Index floor_div(Index a, Index b) { return a / b - (a % b < 0); }
 inline Index ceil_div(Index a, Index b) { return floor_div(a + b - 1, b); }
 inline Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
 inline Index product(const Triple& t) { return t[0] * t[1] * t[2]; }
 
-// Part `part` of `parts` nearly equal parts of [0, total).
-inline Range share(Index total, Index parts, Index part) {
-  const Index each = total / parts, extra = total % parts;
-  return {part * each + std::min(part, extra), (part + 1) * each + std::min(part + 1, extra)};
+// Cuts [0, total) into `parts` ranges whose sizes differ by at most one, and returns the one at `index`.
+inline Range even_part(Index total, Index parts, Index index) {
+  const Index size = total / parts;
+  const Index longer = total % parts;  // so many of the first parts have one more
+  return {index * size + std::min(index, longer), (index + 1) * size + std::min(index + 1, longer)};
 }
 
-// Calls work(task, worker) for each task, with worker < threads, and passes on an exception.
+// Calls work(task, thread) for each task, with thread < threads, and passes on an exception.
 void parallel_for(Index tasks, int threads, const std::function<void(Index, int)>& work);
 
-// Waking a thread costs about as much as this many vector operations.
-inline int threads_for(double operations, int threads) {
-  return static_cast<int>(std::clamp(operations / 30000, 1.0, static_cast<double>(threads)));
+// How many of the available threads are worth waking for so many vector operations.
+inline int threads_for(double operations, int available) {
+  constexpr double kWakeUpCost = 30000;
+  return static_cast<int>(std::clamp(operations / kWakeUpCost, 1.0, static_cast<double>(available)));
 }
+
+// Several tasks for each thread even out the load; a single thread needs no more than one.
+inline Index tasks_for(int threads, Index per_thread) { return threads == 1 ? 1 : per_thread * threads; }
 
 // A fresh large tensor otherwise takes a page fault every 4 kB, which can cost more than filling it.
 void prefer_huge_pages(void* data, Index bytes);
 
-// Uninitialised memory, aligned to a cache line, that only grows.
+// Memory that is aligned to a cache line and only grows. Each request ends the use of the one before it.
 class Scratch {
  public:
   template <class T = float>
-  T* get(Index count) {
+  T* uninitialized(Index count) {
     return static_cast<T*>(reserve(count * static_cast<Index>(sizeof(T))));
   }
-  float* zeros(Index count) { return std::fill_n(get(count), count, 0.0f) - count; }
+
+  float* zeros(Index count) {
+    float* data = uninitialized(count);
+    std::fill_n(data, count, 0.0f);
+    return data;
+  }
 
  private:
   void* reserve(Index bytes);

@@ -1,24 +1,35 @@
-// Vectors, through the GCC and Clang vector extensions. Part of kernels.cpp.
+// Vectors, through the vector extensions of GCC and Clang.
+#pragma once
 
-#define FSCONV_INLINE __attribute__((always_inline)) inline
-// Loops over registers must unroll, or their arrays go to memory.
-#define FSCONV_UNROLL _Pragma("GCC unroll 32")
+#include <cstdint>
+#include <cstring>
 
-#define FSCONV_FOR_EACH_ROW(view)                   \
-  for (Index n = 0; n < (view).size[kBatch]; ++n)   \
-    for (Index d = 0; d < (view).size[kDepth]; ++d) \
-      for (Index h = 0; h < (view).size[kHeight]; ++h)
+#include "problem.h"
+#include "target.h"
+
+FSCONV_TARGET_BEGIN
 
 constexpr Index kLanes = FSCONV_LANES;
-// The other quarter of the registers holds operands.
+// Registers that hold sums. The other quarter holds operands.
 constexpr int kAccumulators = FSCONV_REGISTERS * 3 / 4;
 
+// The full width of this instruction set.
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
-typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes), may_alias));
 
-FSCONV_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
-FSCONV_INLINE void store(float* to, Vec value) { *reinterpret_cast<LooseVec*>(to) = value; }
-FSCONV_INLINE Vec splat(float value) { return value - Vec{}; }
+// Four lanes, which every instruction set has.
+typedef float Float4 __attribute__((vector_size(16)));
+typedef std::int32_t Int4 __attribute__((vector_size(16)));
+typedef std::uint32_t Uint4 __attribute__((vector_size(16)));
+
+FSCONV_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+FSCONV_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+FSCONV_INLINE void add_to(float* to, Vec value) { store(to, load(to) + value); }
+FSCONV_INLINE Vec broadcast(float value) { return value - Vec{}; }
+
+// Keeps the compiler from moving an array into registers, which it would take from the sums.
+FSCONV_INLINE void keep_in_memory(const void* array) { asm volatile("" : : "r"(array) : "memory"); }
 
 // Like torch's, it keeps NaN.
 template <class T>
@@ -27,40 +38,32 @@ FSCONV_INLINE T relu(T value) {
 }
 
 FSCONV_INLINE float sum_lanes(Vec value) {
-  typedef float Four __attribute__((vector_size(16)));
-  Four parts[kLanes / 4];
+  Float4 parts[kLanes / 4];
   std::memcpy(parts, &value, sizeof value);
   FSCONV_UNROLL
   for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-// Zero times an infinity or a NaN is NaN.
+FSCONV_INLINE std::uint32_t or_lanes(IntVec value) {
+  Uint4 parts[kLanes / 4];
+  std::memcpy(parts, &value, sizeof value);
+  FSCONV_UNROLL
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] |= parts[i];
+  return parts[0][0] | parts[0][1] | parts[0][2] | parts[0][3];
+}
+
+// Zero times a finite number is zero, and zero times an infinity or a NaN is NaN.
 bool all_finite(const float* values, Index count) {
   Vec even{}, odd{};
-  float rest = 0;
   Index i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes)
-    even += load(values + i) * 0.0f, odd += load(values + i + kLanes) * 0.0f;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even += load(values + i) * 0.0f;
+    odd += load(values + i + kLanes) * 0.0f;
+  }
+  float rest = 0;
   for (; i < count; ++i) rest += values[i] * 0.0f;
   return sum_lanes(even + odd) + rest == 0;
 }
 
-// The yardstick of the benchmarks: multiply-adds that touch no memory.
-double burn(Index rounds, int threads) {
-  std::vector<float> sinks(threads, 0.5f);
-  parallel_for(threads, threads, [&](Index task, int) {
-    const Vec factor = splat(sinks[task]);
-    Vec sums[kAccumulators];
-    FSCONV_UNROLL
-    for (int i = 0; i < kAccumulators; ++i) sums[i] = splat(i);
-    for (Index round = 0; round < rounds; ++round) {
-      FSCONV_UNROLL
-      for (int i = 0; i < kAccumulators; ++i) sums[i] = sums[i] * factor + factor;
-    }
-    FSCONV_UNROLL
-    for (int i = 1; i < kAccumulators; ++i) sums[0] += sums[i];
-    sinks[task] = sum_lanes(sums[0]);
-  });
-  return 2.0 * kLanes * kAccumulators * rounds * threads;
-}
+FSCONV_TARGET_END

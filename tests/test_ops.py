@@ -210,7 +210,7 @@ def test_the_extension_checks_its_own_arguments(index, wrong):
     arguments = [*operands(), torch.empty(2, 4, 4, 3)]
     arguments[index] = wrong
     with pytest.raises((ValueError, TypeError)):
-        cpu._C.convolve(*arguments, cpu._C.Taps([(0, 0, 0)] * 3, (1, 1, 1), 2), False)
+        cpu._C.forward(*arguments, cpu._C.Geometry([(0, 0, 0)] * 3, (1, 1, 1), 2), False)
 
 
 def test_imports_stay_light():

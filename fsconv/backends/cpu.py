@@ -1,10 +1,17 @@
-"""The C++ kernels in csrc/. They take any strides, and sum in float32."""
+"""The back end that calls the C++ kernels in csrc/. They take any strides, and sum in float32.
 
+`base.Backend` documents the passes, and docs/cpu.md the kernels.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
+from typing import Any
 
 from torch import Tensor
 
+from fsconv.backends.base import KernelChoice, PoolBackward
 from fsconv.backends.geometry import Geometry, Ints
 
 try:
@@ -18,28 +25,43 @@ except ModuleNotFoundError:
 instruction_set = _C.instruction_set
 instruction_sets = _C.instruction_sets
 set_instruction_set = _C.set_instruction_set
-burn = _C.burn  # runs so many rounds of bare multiply-adds on all threads, and returns their FLOPs
+has_bf16_dot = _C.has_bf16_dot  # whether this instruction set can run "gemm_bf16" on this CPU
+fma_peak = _C.fma_peak  # runs so many rounds of bare multiply-adds on all threads, and returns their FLOPs
 
+KERNELS: tuple[str, ...] = _C.KERNELS
 
-@lru_cache(maxsize=1024)
-def _taps(geometry: Geometry) -> object:
-    return _C.Taps(*geometry.in_3d())
+# A choice as the C++ gives it: the kernel's index in KERNELS, and the rows and columns of its tile.
+_NativeChoice = tuple[int, int, int]
 
+# What a tile holds. Its rows or its columns count vectors, and `*_lanes` is that count in single values.
+_CONVOLUTION_TILES = {
+    "gemm": "{rows} pixels x {column_lanes} channels",
+    "gemm_bf16": "{rows} pixels x {column_lanes} channels",
+    "gemm_grouped": "{rows} pixels x {column_lanes} groups",
+    "gemm_dot": "{rows} pixels x {columns} channels",
+    "planar": "{row_lanes} pixels x {columns} channels",
+}
+_GRADIENT_TILES = {
+    "gemm": "{rows} input channels x {column_lanes} output channels",
+    "gemm_grouped": "{rows} input channels x {column_lanes} groups",
+    "gemm_dot": "{row_lanes} input channels x {columns} output channels",
+    "planar": "{rows} weights x {columns} output channels",
+    "sparse": "{rows} taps x {column_lanes} input channels",
+}
 
-def _window(pool: Ints) -> Ints:
-    return (1, 1, *pool)[-3:]
+_log: list[tuple[str, KernelChoice]] | None = None  # set by `record_kernels`
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, geometry: Geometry) -> None:
-    _C.convolve(x, weight, bias, out, _taps(geometry), False)
+    _record("forward", _C.forward(x, weight, bias, out, _native(geometry), False))
 
 
 def input_grad(grad: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, geometry: Geometry) -> None:
-    _C.convolve(grad, weight, bias, out, _taps(geometry), True)
+    _record("input_grad", _C.input_grad(grad, weight, bias, out, _native(geometry), False))
 
 
 def weight_grad(x: Tensor, grad: Tensor, weight_out: Tensor, bias_out: Tensor, geometry: Geometry) -> None:
-    _C.weight_gradient(x, grad, weight_out, bias_out, _taps(geometry))
+    _record("weight_grad", _C.weight_grad(x, grad, weight_out, bias_out, _native(geometry), False))
 
 
 def forward_pool(
@@ -51,17 +73,86 @@ def forward_pool(
     geometry: Geometry,
     pool: Ints,
 ) -> None:
-    _C.convolve_pool(x, weight, bias, out, positions, _taps(geometry), _window(pool))
+    choice = _C.forward_pool(x, weight, bias, out, positions, _native(geometry), _in_3d(pool), False)
+    _record("forward_pool", choice)
 
 
 def unpool(grad: Tensor, out: Tensor, positions: Tensor, full: Tensor, pool: Ints) -> None:
-    _C.unpool(grad, out, positions, full, _window(pool))
+    _C.unpool(grad, out, positions, full, _in_3d(pool))
 
 
-def backward_pool(tensors: tuple[Tensor, ...], geometry: Geometry, pool: Ints) -> bool:
-    """A fused block's gradients from the non-zeros alone; False where the dense kernels must do it.
+def backward_pool(tensors: PoolBackward, geometry: Geometry, pool: Ints) -> bool:
+    choice = _C.backward_pool(*tensors, _native(geometry), _in_3d(pool), False)
+    if choice is None:
+        return False
+    _record("backward_pool", choice)
+    return True
 
-    `tensors` are the gradient, output, positions, input and weight, and then the input, weight and bias
-    gradients to fill, each empty if it is not needed.
+
+def choose(name: str, *arguments: Any) -> KernelChoice:
+    """The kernel that the pass `name` runs on these arguments, if all their values are finite."""
+    if name == "unpool":
+        return KernelChoice("unpool")
+    dry_run = True  # the last argument of each pass of `_C`
+    if name == "backward_pool":
+        tensors, geometry, pool = arguments
+        choice = _C.backward_pool(*tensors, _native(geometry), _in_3d(pool), dry_run)
+    elif name == "forward_pool":
+        *tensors, geometry, pool = arguments
+        choice = _C.forward_pool(*tensors, _native(geometry), _in_3d(pool), dry_run)
+    else:
+        *tensors, geometry = arguments
+        choice = getattr(_C, name)(*tensors, _native(geometry), dry_run)
+    return KernelChoice("none") if choice is None else _describe(name, choice)
+
+
+@contextmanager
+def force_kernel(kernel: str) -> Iterator[None]:
+    """Makes the whole process run one of `KERNELS` whatever it costs, for tests and comparisons.
+
+    A pass that this kernel cannot compute runs an implicit GEMM. `record_kernels` shows which did.
     """
-    return _C.sparse_backward(*tensors, _taps(geometry), _window(pool))
+    if kernel not in KERNELS:
+        raise ValueError(f"unknown CPU kernel {kernel!r}; choose from {', '.join(KERNELS)}")
+    before = _C.force_kernel(KERNELS.index(kernel))
+    try:
+        yield
+    finally:
+        _C.force_kernel(before)
+
+
+@contextmanager
+def record_kernels() -> Iterator[list[tuple[str, KernelChoice]]]:
+    """Gives a list to which each pass but `unpool`, in any thread, adds its name and the kernel that ran."""
+    global _log
+    before = _log
+    _log = []
+    try:
+        yield _log
+    finally:
+        _log = before
+
+
+def _record(name: str, choice: _NativeChoice) -> None:
+    if _log is not None:
+        _log.append((name, _describe(name, choice)))
+
+
+def _describe(name: str, choice: _NativeChoice) -> KernelChoice:
+    index, rows, columns = choice
+    kernel = KERNELS[index]
+    lanes = _C.lanes()
+    tiles = _GRADIENT_TILES if name in ("weight_grad", "backward_pool") else _CONVOLUTION_TILES
+    tile = tiles[kernel].format(
+        rows=rows, columns=columns, row_lanes=rows * lanes, column_lanes=columns * lanes
+    )
+    return KernelChoice(kernel, tile)
+
+
+@lru_cache(maxsize=1024)
+def _native(geometry: Geometry) -> object:
+    return _C.Geometry(*geometry.in_3d())
+
+
+def _in_3d(pool: Ints) -> Ints:
+    return (1, 1, *pool)[-3:]

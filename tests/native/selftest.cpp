@@ -7,11 +7,12 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <set>
 
-#include "problem.h"
+#include "kernels.h"
 
 namespace fsconv::wide {
-extern const Kernels kernels;
+extern const InstructionSet instruction_set;
 }
 using namespace fsconv;
 
@@ -24,9 +25,11 @@ Index pick(std::initializer_list<Index> values) { return values.begin()[below(va
 template <class Visit>
 void for_each(const Extents& size, Visit visit) {
   Extents i{};
-  for (int axis = 0; axis >= 0;) {
+  while (true) {
     visit(i);
-    for (axis = kAxes - 1; axis >= 0 && ++i[axis] == size[axis]; --axis) i[axis] = 0;
+    int axis = kAxes - 1;
+    while (axis >= 0 && ++i[axis] == size[axis]) i[axis--] = 0;
+    if (axis < 0) return;
   }
 }
 
@@ -36,11 +39,15 @@ struct Tensor {
   View view;
 
   Tensor(const Extents& size, Dtype dtype) {
-    int orders[2][kAxes] = {{5, 4, 3, 2, 1, 0}, {2, 1, 5, 4, 3, 0}}, *order = orders[below(2)];
+    int orders[2][kAxes] = {{5, 4, 3, 2, 1, 0}, {2, 1, 5, 4, 3, 0}};  // the innermost axis first
+    int* order = orders[below(2)];
     if (!below(4)) std::shuffle(order, order + kAxes, rng);
     view = {nullptr, dtype, size, {}};
     Index count = 1;
-    for (int i = 0; i < kAxes; count *= size[order[i++]]) view.stride[order[i]] = count;
+    for (int i = 0; i < kAxes; ++i) {
+      view.stride[order[i]] = count;
+      count *= size[order[i]];
+    }
     bytes.resize(count * size_of(dtype));
     view.data = bytes.data();
     for_each(size, [&](const Extents& i) { set(i, below(5) - 2); });
@@ -92,20 +99,24 @@ struct Case {
     out = {batch, groups, width(), 1, 1, 1};
     geometry = {std::vector<Triple>(1 + below(13)), {1, 1, 1}};
     pool = {1, 1, 1};
-    // Thin layers on larger maps are those that thin.h takes.
-    const bool thin = groups * in[kChannel] * out[kChannel] <= 16;
+    // A layer with few channels is cheap to check, so its maps can be large enough for several slabs.
+    const bool has_few_channels = groups * in[kChannel] * out[kChannel] <= 16;
+    const Triple max_size_by_rank = has_few_channels ? Triple{3000, 60, 16} : Triple{90, 12, 5};
     for (Index i = 3 - rank; i < 3; ++i) {
       geometry.stride[i] = pick({1, 1, 1, 2, 3});
-      in[kDepth + i] = 1 + below(rank == 1   ? (thin ? 3000 : 90)
-                                 : rank == 2 ? (thin ? 60 : 12)
-                                 : thin      ? 16
-                                             : 5);
+      in[kDepth + i] = 1 + below(max_size_by_rank[rank - 1]);
       out[kDepth + i] = in[kDepth + i] / geometry.stride[i] + 1;
       pool[i] = 1 + below(std::min<Index>(3, out[kDepth + i]));
       for (Triple& offset : geometry.offsets) offset[i] = below(40) ? below(5) - 2 : below(200) - 100;
     }
     weights = {1, groups, out[kChannel], in[kChannel], 1, static_cast<Index>(geometry.offsets.size())};
     biases = {1, groups, out[kChannel], 1, 1, 1};
+  }
+
+  Extents pooled() const {
+    Extents size = out;
+    for (int i = 0; i < 3; ++i) size[kDepth + i] /= pool[i];
+    return size;
   }
 
   // Calls visit(input, weight, output) with the indices of each product.
@@ -129,83 +140,117 @@ struct Case {
 
 Extents bias_of(const Extents& o) { return {0, o[kGroup], o[kChannel], 0, 0, 0}; }
 
-// Returns how many builds took the sparse path.
-int check(const std::vector<const Kernels*>& builds) {
-  const Case c;
-  const Dtype dtype = below(3) ? Dtype::f32 : Dtype::bf16;
-  const int threads = 1 + below(3);
-  Extents small = c.out;
-  for (int i = 0; i < 3; ++i) small[kDepth + i] /= c.pool[i];
-  Tensor x(c.in, dtype), weight(c.weights, dtype), bias(c.biases, dtype), pooled_grad(small, dtype);
+// A fused block and its gradients, by direct sums.
+struct Expected {
+  Tensor y, pooled, grad, dx, dw, db;  // `grad` is that of y
 
-  Tensor y = zeros(c.out), pooled = zeros(small), grad = zeros(c.out, dtype);
-  Tensor dx = zeros(c.in), dw = zeros(c.weights), db = zeros(c.biases);
-  for_each(c.out, [&](const Extents& o) { y.set(o, bias.get(bias_of(o))); });
-  c.products(
-      [&](const Extents& i, const Extents& w, const Extents& o) { y.add(o, x.get(i) * weight.get(w)); });
-  for_each(small, [&](const Extents& p) {
-    Extents best{};
-    for_each({1, 1, 1, c.pool[0], c.pool[1], c.pool[2]}, [&](const Extents& cell) {
-      Extents o = p;
-      for (int i = 0; i < 3; ++i) o[kDepth + i] = p[kDepth + i] * c.pool[i] + cell[kDepth + i];
-      if (y.get(o) > pooled.get(p)) pooled.set(p, y.get(best = o));
+  Expected(const Case& c, Tensor& x, Tensor& weight, Tensor& bias, Tensor& pooled_grad)
+      : y(zeros(c.out)),
+        pooled(zeros(c.pooled())),
+        grad(zeros(c.out, x.view.dtype)),
+        dx(zeros(c.in)),
+        dw(zeros(c.weights)),
+        db(zeros(c.biases)) {
+    for_each(c.out, [&](const Extents& o) { y.set(o, bias.get(bias_of(o))); });
+    c.products(
+        [&](const Extents& i, const Extents& w, const Extents& o) { y.add(o, x.get(i) * weight.get(w)); });
+    for_each(c.pooled(), [&](const Extents& p) {
+      Extents best{};
+      for_each({1, 1, 1, c.pool[0], c.pool[1], c.pool[2]}, [&](const Extents& cell) {
+        Extents o = p;
+        for (int i = 0; i < 3; ++i) o[kDepth + i] = p[kDepth + i] * c.pool[i] + cell[kDepth + i];
+        if (y.get(o) <= pooled.get(p)) return;
+        best = o;
+        pooled.set(p, y.get(o));
+      });
+      if (pooled.get(p) == 0) return;
+      grad.set(best, pooled_grad.get(p));
+      db.add(bias_of(p), pooled_grad.get(p));
     });
-    if (pooled.get(p) > 0) grad.set(best, pooled_grad.get(p)), db.add(bias_of(p), pooled_grad.get(p));
-  });
-  c.products([&](const Extents& i, const Extents& w, const Extents& o) {
-    dx.add(i, grad.get(o) * weight.get(w));
-    dw.add(w, grad.get(o) * x.get(i));
-  });
+    c.products([&](const Extents& i, const Extents& w, const Extents& o) {
+      dx.add(i, grad.get(o) * weight.get(w));
+      dw.add(w, grad.get(o) * x.get(i));
+    });
+  }
+};
 
-  int sparse = 0;
-  for (const Kernels* kernels : builds) {
-    auto fresh = [](const Extents& size) { return Tensor(size, Dtype::f32); };
-    Tensor got_y = fresh(c.out), got_pooled = fresh(small), positions(small, Dtype::u8);
-    const View places = c.pool == Triple{1, 1, 1} ? View{} : positions.view;
-    kernels->convolve({x.view, weight.view, bias.view, got_y.view, false, false, {1, 1, 1}, {}}, c.geometry,
-                      threads);
-    kernels->convolve({x.view, weight.view, bias.view, got_pooled.view, false, true, c.pool, places},
-                      c.geometry, threads);
-    expect("output", got_y, y);
-    expect("pooled output", got_pooled, pooled);
+// A tensor for a kernel to fill. It starts with random values, so that a missed element shows.
+Tensor output(const Extents& size) { return Tensor(size, Dtype::f32); }
 
-    const PooledGradient source{pooled_grad.view, places ? View{} : got_pooled.view, places, c.pool};
-    for (const bool dense : {true, false}) {
-      Tensor got_dx = fresh(c.in), got_dw = fresh(c.weights), got_db = fresh(c.biases), full = fresh(c.out);
-      if (dense) {
-        kernels->convolve({grad.view, weight.view, {}, got_dx.view, true, false, {1, 1, 1}, {}}, c.geometry,
-                          threads);
-        kernels->weight_gradient({x.view, grad.view, got_dw.view, got_db.view}, c.geometry, threads);
-      } else {
-        if (c.in[kGroup] > 1) break;
-        kernels->unpool(source, full.view, threads);
-        expect("unpooled gradient", full, grad);
-        if (!kernels->sparse_backward({source, x.view, weight.view, got_dx.view, got_dw.view, got_db.view},
-                                      c.geometry, threads))
-          break;
-        ++sparse;
-      }
-      expect("input gradient", got_dx, dx);
-      expect("weight gradient", got_dw, dw);
-      expect("bias gradient", got_db, db);
+struct Gradients {
+  Tensor dx, dw, db;
+
+  explicit Gradients(const Case& c) : dx(output(c.in)), dw(output(c.weights)), db(output(c.biases)) {}
+
+  void expect_equal(Expected& expected) {
+    expect("input gradient", dx, expected.dx);
+    expect("weight gradient", dw, expected.dw);
+    expect("bias gradient", db, expected.db);
+  }
+};
+
+// Checks every pass of one random case on each instruction set, and adds the kernels that ran to `ran`.
+void check(const std::vector<const InstructionSet*>& instruction_sets, std::optional<Kernel> forced,
+           std::set<Kernel>& ran) {
+  const Case c;
+  const Dtype dtype = forced == Kernel::gemm_bf16 || below(3) == 0 ? Dtype::bf16 : Dtype::f32;
+  const Options options{static_cast<int>(1 + below(3)), forced};
+  Tensor x(c.in, dtype), weight(c.weights, dtype), bias(c.biases, dtype), pooled_grad(c.pooled(), dtype);
+  Expected expected(c, x, weight, bias, pooled_grad);
+
+  for (const InstructionSet* isa : instruction_sets) {
+    auto convolve = [&](const Convolution& problem) {
+      ran.insert(isa->convolve(problem, c.geometry, options).kernel);
+    };
+
+    Tensor y = output(c.out);
+    convolve({x.view, weight.view, bias.view, y.view, false, false, {1, 1, 1}, {}});
+    expect("output", y, expected.y);
+
+    Tensor pooled = output(c.pooled()), position_memory(c.pooled(), Dtype::u8);
+    const View positions = c.pool == Triple{1, 1, 1} ? View{} : position_memory.view;
+    convolve({x.view, weight.view, bias.view, pooled.view, false, /*relu=*/true, c.pool, positions});
+    expect("pooled output", pooled, expected.pooled);
+
+    Gradients dense(c);
+    convolve({expected.grad.view, weight.view, {}, dense.dx.view, /*transposed=*/true, false, {1, 1, 1}, {}});
+    const WeightGradient weight_problem{x.view, expected.grad.view, dense.dw.view, dense.db.view};
+    ran.insert(isa->weight_gradient(weight_problem, c.geometry, options).kernel);
+    dense.expect_equal(expected);
+
+    if (c.in[kGroup] > 1) continue;  // a pooled gradient has no group axis
+    const PooledGradient source{pooled_grad.view, positions ? View{} : pooled.view, positions, c.pool};
+    Tensor full = output(c.out);
+    isa->unpool(source, full.view, options);
+    expect("unpooled gradient", full, expected.grad);
+
+    Gradients sparse(c);
+    const SparseBackward sparse_problem{source,         x.view,         weight.view,
+                                        sparse.dx.view, sparse.dw.view, sparse.db.view};
+    if (isa->sparse_backward(sparse_problem, c.geometry, options)) {
+      ran.insert(Kernel::sparse);
+      sparse.expect_equal(expected);
     }
   }
-  return sparse;
 }
 
 }  // namespace
 
 int main(int, char** argv) {
-  std::vector<const Kernels*> builds = supported_kernels();
-  builds.push_back(&wide::kernels);
-  int sparse = 0;
+  std::vector<const InstructionSet*> instruction_sets = supported_instruction_sets();
+  instruction_sets.push_back(&wide::instruction_set);
+  std::set<Kernel> ran;
   for (int seed = 0; seed < std::atoi(argv[1]); ++seed) {
     rng.seed(seed);
-    sparse += check(builds);
+    // The cases force each kernel in turn, and then leave the choice to the cost models.
+    const size_t turn = seed % (kKernelNames.size() + 1);
+    std::optional<Kernel> forced;
+    if (turn < kKernelNames.size()) forced = static_cast<Kernel>(turn);
+    check(instruction_sets, forced, ran);
   }
   std::printf("exact:");
-  for (const Kernels* kernels : builds) std::printf(" %s", kernels->name);
-  std::printf(has_fast_pairs() ? "\npairs: native" : "\npairs: emulated");
-  std::printf("\nsparse runs: %d\n", sparse);
-  return sparse ? 0 : 1;
+  for (const InstructionSet* isa : instruction_sets) std::printf(" %s", isa->name);
+  std::printf("\nkernels:");
+  for (Kernel kernel : ran) std::printf(" %s", kKernelNames[static_cast<int>(kernel)]);
+  std::printf("\nbf16 dot product: %s\n", cpu_has_fast_bf16_dot() ? "native" : "emulated");
 }

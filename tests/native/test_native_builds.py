@@ -1,4 +1,4 @@
-"""selftest.cpp under sanitizers, on an emulated old CPU, and on emulated Arm.
+"""selftest.cpp under sanitizers, on an emulated old CPU, and on emulated Arm; and each header by itself.
 
 "wide" is AVX-512's vector width, tiles and bfloat16 pairs in baseline instructions, for any machine.
 """
@@ -39,7 +39,9 @@ def passed(*command):
 
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     program = build(tmp_path, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
-    assert passed(program, "80")["exact"] == [*cpu.instruction_sets(), "wide"]
+    report = passed(program, "80")
+    assert report["exact"] == [*cpu.instruction_sets(), "wide"]
+    assert report["kernels"] == list(cpu.KERNELS)
 
 
 def test_neon(tmp_path):
@@ -50,12 +52,20 @@ def test_neon(tmp_path):
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     ]
     program = build(tmp_path, "-O2", *cross)
-    for model, cases, pairs in (("max", "40", "native"), ("cortex-a72", "12", "emulated")):
+    for model, cases, dot_product in (("max", "42", "native"), ("cortex-a72", "14", "emulated")):
         report = passed("qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu", program, cases)
-        assert report["exact"] == ["neon", "wide"] and report["pairs"] == [pairs]
+        assert report["exact"] == ["neon", "wide"]
+        assert report["bf16 dot product"] == [dot_product]
 
 
 def test_a_cpu_without_avx(tmp_path):
     """Unoptimised, so that the linker has every template to merge; none may carry AVX into the baseline."""
     need("qemu-x86_64")
-    assert passed("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "6")["exact"] == ["sse2", "wide"]
+    assert passed("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "7")["exact"] == ["sse2", "wide"]
+
+
+def test_each_header_compiles_by_itself():
+    headers = sorted((ROOT / "csrc").glob("*.h"))
+    without_python = [header for header in headers if "<pybind11/" not in header.read_text()]
+    assert len(without_python) == len(headers) - 1
+    subprocess.run(["c++", "-std=c++17", "-fsyntax-only", "-w", "-x", "c++", *without_python], check=True)

@@ -1,0 +1,165 @@
+// The micro-kernels of the implicit GEMM: one for the forward pass and the input gradient, and one for the
+// weight gradient.
+#pragma once
+
+#include <algorithm>
+
+#include "live_taps.h"
+#include "simd.h"
+#include "tile.h"
+
+FSCONV_TARGET_BEGIN
+
+// The rows of a forward tile: any few output pixels that have the same live taps.
+struct TilePixels {
+  Index in[kMaxRows], out[kMaxRows];  // the offset of each in the input and in the output
+  TapList live;
+  int count;
+};
+
+// A part of one panel's K, small enough to stay in the cache while tiles pass over it.
+struct KBlock {
+  const float* x;           // at the block's first K step
+  const float* weights;     // of tap 0, at the same step
+  const Index* tap_shifts;  // in the input
+  const float* bias;        // only in a panel's first block; the later ones add to the output
+  float* out;
+  Range taps;                  // which entries of a tile's list of live taps
+  Index x_length, x_k_stride;  // floats of an input pixel in the block, and in one K step
+  Index panel_tap_stride, panel_k_stride;
+  bool relu;                                                       // only in a panel's last block
+  void (*const* micro_kernels)(const TilePixels&, const KBlock&);  // indexed by rows - 1
+};
+
+template <int kRows, int kColumns, Kernel kKernel>
+struct GemmForwardTile {
+  struct InputRows {
+    const float* const (&pixels)[kRows];
+    Index offset;
+    FSCONV_INLINE const float* operator[](int i) const { return pixels[i] + offset; }
+  };
+
+  static void run(const TilePixels& tile, const KBlock& block) {
+    const float* pixels[kRows];
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      pixels[i] = block.x + tile.in[i];
+      __builtin_prefetch(block.out + tile.out[i], 1);
+    }
+    Vec sums[kRows][kColumns] = {};
+    alignas(64) float totals[kRows][kColumns][kLanes];
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) store(totals[i][j], Vec{});
+    }
+
+    // The loop over K: the live taps, and for each its K steps.
+    const Index x_k_stride = broadcasts_a(kKernel) ? 1 : block.x_k_stride;
+    const int* const taps_end = tile.live.taps + std::min<Index>(tile.live.count, block.taps.end);
+    Index summed = 0;  // floats of the input since the sums were last zero
+    for (const int* tap = tile.live.taps + block.taps.begin; tap < taps_end; ++tap) {
+      if (summed >= kMaxSumLength * x_k_stride) {
+        keep_in_memory(totals);
+        FSCONV_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          FSCONV_UNROLL
+          for (int j = 0; j < kColumns; ++j) {
+            add_to(totals[i][j], sums[i][j]);
+            sums[i][j] = Vec{};
+          }
+        }
+        summed = 0;
+      }
+      summed += block.x_length;
+      const float* weights = block.weights + *tap * block.panel_tap_stride;
+      Index offset = block.tap_shifts[*tap];
+      const Index end = offset + block.x_length;
+      do {
+        multiply_add<kRows, kColumns, kKernel>(sums, InputRows{pixels, offset}, weights);
+        weights += block.panel_k_stride;
+        offset += x_k_stride;
+      } while (offset != end);
+    }
+
+    // The epilogue: add the bias, or what the earlier blocks left in the output, and apply ReLU.
+    const float* const bias = block.bias;
+    const bool apply_relu = block.relu;
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float* out = block.out + tile.out[i];
+      const float* addend = bias ? bias : out;
+      if constexpr (kKernel == Kernel::gemm_dot) {
+        const float value = sum_lanes(sums[i][0] + load(totals[i][0])) + *addend;
+        *out = apply_relu ? relu(value) : value;
+      } else {
+        FSCONV_UNROLL
+        for (int j = 0; j < kColumns; ++j) {
+          const Vec value = sums[i][j] + load(totals[i][j]) + load(addend + j * kLanes);
+          store(out + j * kLanes, apply_relu ? relu(value) : value);
+        }
+      }
+    }
+  }
+};
+
+// The result is an array, indexed by rows - 1.
+const auto* forward_micro_kernels(Kernel kernel, int columns) {
+  if constexpr (kBf16DotBuilt) {
+    if (kernel == Kernel::gemm_bf16) {
+      return MicroKernelTable<GemmForwardTile, Kernel::gemm_bf16>::with_columns(columns);
+    }
+  }
+  return float32_gemm_micro_kernels<GemmForwardTile>(kernel, columns);
+}
+
+// The pixels of a slab at which one tap is live, as four nested loops, the innermost first.
+struct TapPixels {
+  struct Loop {
+    Index count, x_stride, grad_stride;
+  };
+
+  Index x_offset, grad_offset;  // of the first pixel
+  Loop loops[4];
+
+  bool empty() const { return loops[0].count == 0; }
+};
+
+// The rows are K steps of one tap in a panel, and the sum runs over pixels.
+template <int kRows, int kColumns, Kernel kKernel>
+struct GemmWeightGradTile {
+  // Adds to `out`, which is [row][width].
+  static void run(const TapPixels& pixels, const float* x, Index x_k_stride, const float* grad, float* out,
+                  Index width) {
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) __builtin_prefetch(out + i * width, 1);
+    const Index row_stride = broadcasts_a(kKernel) ? 1 : x_k_stride;
+    Vec sums[kRows][kColumns] = {};
+    const auto [loop0, loop1, loop2, loop3] = pixels.loops;
+    for (Index i3 = 0; i3 < loop3.count; ++i3) {
+      for (Index i2 = 0; i2 < loop2.count; ++i2) {
+        const float* x_first = x + pixels.x_offset + i3 * loop3.x_stride + i2 * loop2.x_stride;
+        const float* grad_first = grad + pixels.grad_offset + i3 * loop3.grad_stride + i2 * loop2.grad_stride;
+        for (Index left = loop1.count; left != 0; --left) {
+          const float* a = x_first;
+          const float* b = grad_first;
+          const float* const end = b + loop0.count * loop0.grad_stride;
+          do {
+            multiply_add<kRows, kColumns, kKernel>(sums, StridedRows{a, row_stride}, b);
+            a += loop0.x_stride;
+            b += loop0.grad_stride;
+          } while (b != end);
+          x_first += loop1.x_stride;
+          grad_first += loop1.grad_stride;
+        }
+      }
+    }
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) add_to(out + i * width + j * kLanes, sums[i][j]);
+    }
+  }
+};
+
+FSCONV_TARGET_END

@@ -1,0 +1,289 @@
+// The weight and bias gradients as an implicit GEMM with split-K.
+//
+// The gradient is summed in the layout of packed weights (see gemm_layout.h), and the sum runs over pixels.
+// Each tap sums over its own box of pixels, those at which it is live.
+//
+// The loop nest, with what each loop keeps close and where:
+//
+//   for each chunk of the output's gradient   L3: its inputs, if they are staged    for_each_chunk
+//     in parallel, for each split,                                                  run_chunk
+//     and each range of panels
+//       for each slab of the split            L2: the slab's gradient, packed       add_slab
+//         for each strip of up to 8 tiles     L2: the strip's input channels
+//           for each panel
+//             for each tile of the strip      L1 or L2: the tile's input channels
+//               for each tap                  registers: rows x columns sums        GemmWeightGradTile
+//                 for each live pixel         one multiply-add for each sum
+//   in parallel, for each panel: add up its splits, and unpack it                   finish_panel
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "boxes.h"
+#include "copy.h"
+#include "gemm_layout.h"
+#include "gemm_tiles.h"
+#include "live_taps.h"
+#include "reduce.h"
+#include "runtime.h"
+#include "staging.h"
+
+FSCONV_TARGET_BEGIN
+
+// Asks for the cache lines of some feature maps a few at a time, so that they arrive during other work.
+class Prefetcher {
+ public:
+  // `calls` is how often `advance` will be called.
+  Prefetcher(const View& maps, Index calls) : row_(static_cast<const char*>(maps.data)) {
+    // A row is contiguous: the pixels of one channel, or the channels of one pixel.
+    const Index item_bytes = size_of(maps.dtype);
+    const Index channels = maps.size[kGroup] * maps.size[kChannel];
+    if (maps.stride[kWidth] == 1) {
+      rows_left_ = channels;
+      row_bytes_ = maps.area() * item_bytes;
+      row_stride_ = maps.stride[kChannel] * item_bytes;
+    } else {
+      rows_left_ = maps.pixels();
+      row_bytes_ = channels * item_bytes;
+      row_stride_ = maps.stride[kWidth] * item_bytes;
+    }
+    const Index lines = rows_left_ * ceil_div(row_bytes_, kCacheLineBytes);
+    lines_per_call_ = std::min<Index>(kMaxLinesPerCall, ceil_div(lines, calls));
+  }
+
+  FSCONV_INLINE void advance() {
+    for (Index i = lines_per_call_; i != 0 && rows_left_ != 0; --i) {
+      __builtin_prefetch(row_ + offset_, 0, 2);  // into L2
+      offset_ += kCacheLineBytes;
+      if (offset_ >= row_bytes_) {
+        offset_ = 0;
+        row_ += row_stride_;
+        --rows_left_;
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kMaxLinesPerCall = 64;
+
+  const char* row_;
+  Index rows_left_, row_bytes_, row_stride_, lines_per_call_;
+  Index offset_ = 0;
+};
+
+class GemmWeightGrad {
+ public:
+  GemmWeightGrad(const WeightGradient& problem, const Geometry& geometry, const KernelChoice& choice,
+                 int threads)
+      : problem_(problem),
+        geometry_(geometry),
+        layout_(problem.weight_out, choice),
+        tile_rows_(choice.rows),
+        threads_(
+            threads_for(layout_.vector_operations(problem.grad.pixels() + kPackingCostInPixels), threads)),
+        slab_pixels_(layout_.x_strides.pixel >= 256 ? 256 : 512),
+        scratch_(threads_) {
+    // Dividing the panels makes each task read the whole input, and split-K gives each its own partial sums.
+    // So the panels are divided down to kTaskChannels, then the pixels, and then the panels again.
+    const Index wanted_tasks = tasks_for(threads_, 4);
+    const Index panels = layout_.panels();
+    const Index min_panel_parts = ceil_div(panels * layout_.width, kTaskChannels);
+    const Index full_slabs = problem.grad.pixels() / slab_pixels_;
+    splits_ = std::clamp<Index>(full_slabs, 1, ceil_div(wanted_tasks, min_panel_parts));
+    if (splits_ > threads_) splits_ -= splits_ % threads_;
+    panel_parts_ = std::min(panels, std::max(min_panel_parts, ceil_div(wanted_tasks, splits_)));
+    sums_ = sum_memory_.uninitialized(splits_ * panels * layout_.panel_size());
+    bias_sums_.resize(splits_ * panels * layout_.width);
+  }
+
+  void run() {
+    // Pixels that lie a multiple of 2 kB apart fall into too few cache sets. For a wide layer, a copy with
+    // one more cache line in each pixel is cheaper than the misses.
+    PixelStrides strides = layout_.x_strides;
+    if (strides.pixel % 512 == 0 && layout_.kernel == Kernel::gemm && layout_.n >= 128) strides.pixel += 16;
+
+    const ReceptiveField field(geometry_, problem_.x, false);
+    bool is_first_chunk = true;
+    for_each_chunk(
+        problem_.x, problem_.grad, strides, false, threads_,
+        [&](const Box& chunk) { return field.inputs_of(chunk); },
+        [&](const Box& chunk, const View& x) {
+          run_chunk(chunk, x, is_first_chunk);
+          is_first_chunk = false;
+        });
+
+    const Index panels = layout_.panels();
+    parallel_for(panels, threads_for(splits_ * panels * layout_.panel_size() / 4.0, threads_),
+                 [&](Index panel, int) { finish_panel(panel); });
+  }
+
+ private:
+  static constexpr Index kTaskChannels = 64;  // of the output's gradient
+  static constexpr Index kStripTiles = 8;
+
+  struct ThreadScratch {
+    Scratch grad, tap_pixels;
+  };
+
+  float* sums(Index split, Index panel) const {
+    return sums_ + (split * layout_.panels() + panel) * layout_.panel_size();
+  }
+  double* bias_sums(Index split, Index panel) {
+    return &bias_sums_[(split * layout_.panels() + panel) * layout_.width];
+  }
+
+  void run_chunk(const Box& chunk, const View& x, bool is_first_chunk) {
+    const BoxPartition slabs(chunk, slab_pixels_, splits_);
+    parallel_for(splits_ * panel_parts_, threads_, [&](Index task, int thread) {
+      const Index split = task / panel_parts_;
+      const Range panels = even_part(layout_.panels(), panel_parts_, task % panel_parts_);
+      const Range own_slabs = even_part(slabs.count(), splits_, split);
+      if (is_first_chunk) std::fill(sums(split, panels.begin), sums(split, panels.end), 0.0f);
+      for (Index i = own_slabs.begin; i < own_slabs.end; ++i) {
+        const Box next_slab = slabs[std::min(i + 1, slabs.count() - 1)];
+        add_slab(x, slabs[i], next_slab, split, panels, scratch_[thread]);
+      }
+    });
+  }
+
+  void add_slab(const View& x, const Box& slab, const Box& next_slab, Index split, Range panels,
+                ThreadScratch& scratch) {
+    const GemmLayout& layout = layout_;
+    const Index width = layout.width;
+
+    // Pack the slab's gradient as [panel][pixel][width]. Its sum over the pixels is the bias gradient.
+    const View grad = crop(problem_.grad, slab);
+    const Index floats_per_panel = volume(slab) * width;
+    const View packed =
+        channels_last(scratch.grad.uninitialized(panels.size() * floats_per_panel), grad, {0, 1, width});
+    auto packed_grad = [&](Index panel) {
+      return packed.floats() + (panel - panels.begin) * floats_per_panel;
+    };
+    for (Index panel = panels.begin; panel < panels.end; ++panel) {
+      pack_grad(grad, panel, packed_grad(panel));
+      add_rows(packed_grad(panel), volume(slab), width, bias_sums(split, panel));
+    }
+
+    TapPixels* const pixels = scratch.tap_pixels.uninitialized<TapPixels>(layout.taps);
+    for (Index t = 0; t < layout.taps; ++t) pixels[t] = live_pixels(geometry_.offsets[t], x, packed, slab);
+
+    // Run the tiles, and meanwhile prefetch the next slab.
+    const Index tiles = ceil_div(layout.k_steps, tile_rows_);
+    const Index calls = tiles * panels.size() * layout.taps;
+    Prefetcher next_grad(covered_at_least(crop(problem_.grad, next_slab), panels), calls);
+    Prefetcher next_x(crop(x, new_inputs(next_slab)), calls);
+    for (Index first_tile = 0; first_tile < tiles; first_tile += kStripTiles) {
+      const Index strip_end = std::min(tiles, first_tile + kStripTiles);
+      for (Index panel = panels.begin; panel < panels.end; ++panel) {
+        const Index n_block = panel % layout.n_blocks;
+        const auto* micro_kernels =
+            float32_gemm_micro_kernels<GemmWeightGradTile>(layout.kernel, layout.columns_of(n_block));
+        const float* panel_x = x.floats() + layout.x_offset(panel / layout.n_blocks, n_block);
+        for (Index tile = first_tile; tile < strip_end; ++tile) {
+          const Range steps = even_part(layout.k_steps, tiles, tile);
+          const float* tile_x = panel_x + steps.begin * layout.x_k_stride;
+          float* out = sums(split, panel) + steps.begin * width;
+          for (Index t = 0; t < layout.taps; ++t, out += layout.panel_tap_stride) {
+            next_grad.advance();
+            next_x.advance();
+            if (pixels[t].empty()) continue;
+            micro_kernels[steps.size() - 1](pixels[t], tile_x, layout.x_k_stride, packed_grad(panel), out,
+                                            width);
+          }
+        }
+      }
+    }
+  }
+
+  // Copies one panel's channels of the gradient to [pixel][width].
+  void pack_grad(const View& grad, Index panel, float* packed) const {
+    View source = layout_.covered(grad, panel);
+    const Index width = layout_.width;
+    if (layout_.kernel == Kernel::gemm_dot) {  // every lane gets the one channel
+      source.size[kChannel] = width;
+      source.stride[kChannel] = 0;
+    }
+    if (source.size[kChannel] < width) std::fill_n(packed, grad.pixels() * width, 0.0f);
+    copy(channels_last(packed, source, {0, 1, width}), source);
+  }
+
+  // The pixels of a slab at which the tap with this offset is live, in as few loops as possible.
+  TapPixels live_pixels(const Triple& offset, const View& x, const View& packed_grad, const Box& slab) const {
+    TapPixels pixels{slab[0].begin * x.stride[kBatch], 0, {}};
+    int loops = 0;
+    for (int i = 3; i >= 0; --i) {
+      const int axis = kBoxAxes[i];
+      TapPixels::Loop loop{slab[i].size(), x.stride[axis], packed_grad.stride[axis]};
+      if (axis != kBatch) {
+        const Index stride = geometry_.stride[i - 1];
+        const Range live = live_outputs(offset[i - 1], stride, x.size[axis], slab[i]);
+        if (live.size() == 0) return {};
+        pixels.x_offset += (live.begin * stride + offset[i - 1]) * loop.x_stride;
+        pixels.grad_offset += (live.begin - slab[i].begin) * loop.grad_stride;
+        loop.count = live.size();
+        loop.x_stride *= stride;
+      }
+      TapPixels::Loop* inner = loops ? &pixels.loops[loops - 1] : nullptr;
+      const bool continues_inner = inner && loop.x_stride == inner->count * inner->x_stride &&
+                                   loop.grad_stride == inner->count * inner->grad_stride;
+      if (continues_inner) {
+        inner->count *= loop.count;
+      } else if (loop.count > 1) {
+        pixels.loops[loops++] = loop;
+      }
+    }
+    while (loops < 4) pixels.loops[loops++] = {1, 0, 1};
+    // A short innermost loop would spend its time on leaving.
+    if (pixels.loops[0].count < 8 && pixels.loops[1].count > pixels.loops[0].count) {
+      std::swap(pixels.loops[0], pixels.loops[1]);
+    }
+    return pixels;
+  }
+
+  // The part of `maps` that a range of panels covers, widened to whole matrices if it spans several.
+  View covered_at_least(const View& maps, Range panels) const {
+    const Index n_blocks = layout_.n_blocks;
+    const Index last_panel = panels.end - 1;
+    const Range matrices{panels.begin / n_blocks, last_panel / n_blocks + 1};
+    if (matrices.size() > 1) return layout_.covered(maps, matrices, {0, n_blocks});
+    return layout_.covered(maps, matrices, {panels.begin % n_blocks, last_panel % n_blocks + 1});
+  }
+
+  // The inputs that the slabs before this one have not read are those of its furthest tap.
+  Box new_inputs(const Box& slab) const {
+    const Triple& furthest = *std::max_element(geometry_.offsets.begin(), geometry_.offsets.end());
+    Box inputs = slab;
+    for (int i = 0; i < 3; ++i) {
+      const Index size = problem_.x.spatial_size()[i];
+      const Index stride = geometry_.stride[i];
+      const Index length = std::min(size, slab[i + 1].size() * stride);
+      const Index begin = std::clamp<Index>(slab[i + 1].begin * stride + furthest[i], 0, size - length);
+      inputs[i + 1] = {begin, begin + length};
+    }
+    return inputs;
+  }
+
+  void finish_panel(Index panel) {
+    reduce_splits(sums(0, panel), layout_.panel_size(), splits_, layout_.panels() * layout_.panel_size());
+    const View weights = layout_.covered(problem_.weight_out, panel);
+    copy(weights, layout_.panel_view(sums(0, panel), weights));
+
+    reduce_splits(bias_sums(0, panel), layout_.width, splits_, layout_.panels() * layout_.width);
+    store_sums(layout_.covered(problem_.bias_out, panel), bias_sums(0, panel));
+  }
+
+  const WeightGradient& problem_;
+  const Geometry& geometry_;
+  const GemmLayout layout_;
+  const int tile_rows_;
+  const int threads_;
+  const Index slab_pixels_;  // bounds the length of a float32 sum, and the input that must stay in L2
+  std::vector<ThreadScratch> scratch_;
+  Index splits_, panel_parts_;
+  Scratch sum_memory_;
+  float* sums_;                    // [split][panel][panel_size]
+  std::vector<double> bias_sums_;  // [split][panel][width]
+};
+
+FSCONV_TARGET_END

@@ -1,0 +1,106 @@
+// What the micro-kernels share. A micro-kernel is the innermost function of a kernel: it computes one tile,
+// an array of rows x columns vectors of sums that stays in registers. Each size of tile has its own.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "dot_bf16.h"
+#include "kernels.h"
+#include "simd.h"
+
+FSCONV_TARGET_BEGIN
+
+constexpr int kMaxRows = 8;  // each row takes an address register
+constexpr int kMaxColumns = 4;
+
+constexpr int max_rows(int columns) { return std::min(kMaxRows, kAccumulators / columns); }
+
+// Rounding errors grow with the length of a sum. So after about this many additions the sums in registers
+// are added to totals in memory, and start again from zero.
+constexpr Index kMaxSumLength = 80;
+
+// MicroKernel<rows, columns, kKernel>::run for every size of tile that fits the registers.
+template <template <int, int, Kernel> class MicroKernel, Kernel kKernel>
+class MicroKernelTable {
+  template <int kIndex>
+  static constexpr decltype(&MicroKernel<1, 1, kKernel>::run) entry() {
+    constexpr int kRows = kIndex % kMaxRows + 1;
+    constexpr int kColumns = kIndex / kMaxRows + 1;
+    if constexpr (kRows <= max_rows(kColumns) && (kKernel != Kernel::gemm_dot || kColumns == 1)) {
+      return &MicroKernel<kRows, kColumns, kKernel>::run;
+    } else {
+      return nullptr;
+    }
+  }
+  template <size_t... kIndex>
+  static constexpr auto build(std::index_sequence<kIndex...>) {
+    return std::array{entry<kIndex>()...};
+  }
+
+ public:
+  // The result is an array, indexed by rows - 1.
+  static const auto* with_columns(int columns) {
+    static constexpr auto table = build(std::make_index_sequence<kMaxColumns * kMaxRows>());
+    return &table[(columns - 1) * kMaxRows];
+  }
+};
+
+// The same for one of the three float32 GEMM kernels, chosen at run time.
+template <template <int, int, Kernel> class MicroKernel>
+const auto* float32_gemm_micro_kernels(Kernel kernel, int columns) {
+  switch (kernel) {
+    case Kernel::gemm_grouped:
+      return MicroKernelTable<MicroKernel, Kernel::gemm_grouped>::with_columns(columns);
+    case Kernel::gemm_dot:
+      return MicroKernelTable<MicroKernel, Kernel::gemm_dot>::with_columns(columns);
+    default:
+      return MicroKernelTable<MicroKernel, Kernel::gemm>::with_columns(columns);
+  }
+}
+
+// Rows that lie evenly apart.
+struct StridedRows {
+  const float* first;
+  Index stride;
+  FSCONV_INLINE const float* operator[](int i) const { return first + i * stride; }
+};
+
+// Whether a kernel broadcasts one value of its operand A to all lanes. The others load a vector of A.
+constexpr bool broadcasts_a(Kernel kernel) { return kernel == Kernel::gemm || kernel == Kernel::gemm_bf16; }
+
+template <Kernel kKernel>
+FSCONV_INLINE Vec add_product(Vec sum, const float* a, const float* b) {
+  if constexpr (kKernel == Kernel::gemm_bf16) {
+    return add_pair_products(sum, a, b);
+  } else if constexpr (kKernel == Kernel::gemm) {
+    return sum + broadcast(*a) * load(b);
+  } else {
+    return sum + load(a) * load(b);
+  }
+}
+
+// One step of a matrix product: sums[i][j] += (row i of A) * (vector j at `b`).
+// The loops are ordered so that the operand with fewer vectors waits in registers.
+template <int kRows, int kColumns, Kernel kKernel, class Rows>
+FSCONV_INLINE void multiply_add(Vec (&sums)[kRows][kColumns], const Rows& a, const float* b) {
+  if constexpr (broadcasts_a(kKernel) && kRows > kColumns) {
+    FSCONV_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FSCONV_UNROLL
+      for (int j = 0; j < kColumns; ++j) sums[i][j] = add_product<kKernel>(sums[i][j], a[i], b + j * kLanes);
+    }
+  } else {
+    FSCONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      const Index a_column = broadcasts_a(kKernel) ? 0 : j * kLanes;
+      FSCONV_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][j] = add_product<kKernel>(sums[i][j], a[i] + a_column, b + j * kLanes);
+      }
+    }
+  }
+}
+
+FSCONV_TARGET_END
