@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
+    import torch
+    from matplotlib.axes import Axes
     from torch import Tensor
 
 Ints = tuple[int, ...]
@@ -149,21 +152,17 @@ class Shape:
 
     def to_dense(self, weight: Tensor) -> Tensor:
         """(out, in / groups, taps) -> (out, in / groups, *kernel_size), with zeros in the holes."""
-        import torch
-
         if weight.ndim != 3 or weight.shape[2] != len(self):
             raise ValueError(f"expected a weight of (out, in, {len(self)} taps); got {tuple(weight.shape)}")
-        index = torch.tensor(self._flat_indices(), device=weight.device)
+        index = _index_tensor(self, like=weight)
         dense = weight.new_zeros((*weight.shape[:2], math.prod(self.kernel_size)))
         return dense.index_copy(2, index, weight).unflatten(2, self.kernel_size)
 
     def from_dense(self, dense: Tensor) -> Tensor:
         """(out, in / groups, *kernel_size) -> (out, in / groups, taps); what the holes hold is dropped."""
-        import torch
-
         if dense.shape[2:] != self.kernel_size:
             raise ValueError(f"expected a weight of (out, in, *{self.kernel_size}); got {tuple(dense.shape)}")
-        index = torch.tensor(self._flat_indices(), device=dense.device)
+        index = _index_tensor(self, like=dense)
         # index_select is several times faster on two axes than on three.
         return dense.flatten(2).flatten(0, 1).index_select(1, index).unflatten(0, dense.shape[:2])
 
@@ -183,7 +182,7 @@ class Shape:
         origin = None if self._pads_as_torch and other._pads_as_torch else before.tolist()
         return Shape(dict.fromkeys(self.offsets + other.offsets), (before + after).tolist(), origin)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draws the taps on matplotlib axes, which it returns; a dot marks the origin."""
         from fsconv.shape_plot import draw
 
@@ -251,6 +250,29 @@ def per_axis(value: Any, rank: int, name: str, minimum: int) -> Ints:
     if not all(minimum <= entry < 2**31 for entry in ints):
         raise ValueError(f"{name} must be at least {minimum} and under 2**31; got {value!r}")
     return ints if len(ints) == rank else ints * rank
+
+
+def _index_tensor(shape: Shape, like: Tensor) -> Tensor:
+    """(taps,): the position of each tap in the flattened frame, on the device of `like`."""
+    import torch
+
+    is_plain = type(like) in (torch.Tensor, torch.nn.Parameter)
+    if like.is_cpu or not is_plain or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return torch.tensor(shape._flat_indices(), device=like.device)
+    return _resident_index_tensor(shape, like.device)
+
+
+@functools.cache
+def _resident_index_tensor(shape: Shape, device: torch.device) -> Tensor:
+    """Copying from the host waits for the device and cannot be part of a CUDA graph, so it is done once.
+
+    The tensor is never freed, since a recorded graph may still hold its address.
+    """
+    import torch
+
+    with torch.inference_mode(False):
+        index = torch.tensor(shape._flat_indices(), device=device)
+    return torch.func.debug_unwrap(index)  # it outlives any torch.func transform that is running now
 
 
 def _restore(stored: Mapping[str, Any]) -> Shape:

@@ -135,3 +135,16 @@ def transformed_call(op: Callable[..., Any], apply: Callable[..., Any], *argumen
     unwrapped: Any = layer.unwrap_tensors(arguments)
     with layer.redispatch_to_next():
         return layer.wrap_tensors(op(*unwrapped))
+
+
+def mark_unwritten(tensor: Tensor) -> None:
+    """Mark a tensor's storage as copy-on-write. The first write takes the mark off, through any alias.
+
+    The clone that sets the mark is dropped at once, so nothing is ever copied and the tensor keeps its
+    address. Raises RuntimeError for memory that torch did not allocate.
+    """
+    torch._lazy_clone(tensor.detach())
+
+
+def is_marked_unwritten(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]

@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 
 
-@pytest.mark.parametrize("name", ["fsconv", "fsconv.models"])
+@pytest.mark.parametrize("name", ["fsconv", "fsconv.models", "fsconv.surgery"])
 def test_the_imports_for_type_checkers_match_the_lazy_names(name):
     package = import_module(name)
     (branch,) = [node for node in ast.parse(inspect.getsource(package)).body if isinstance(node, ast.If)]

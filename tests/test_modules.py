@@ -5,6 +5,8 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.optim.swa_utils import AveragedModel
@@ -144,7 +146,7 @@ def test_state_format_version_1_opens_and_a_later_one_is_named():
     )
     assert layer(torch.tensor([[1.0, 10.0, 100.0]])).item() == 507
     with pytest.raises(RuntimeError, match="format version"):
-        layer.load_state_dict({"weight": layer.weight, "shape_code": torch.tensor([2, 1, 3, 2, 0, -2])})
+        layer.load_state_dict({"weight": layer.weight, "shape_code": torch.tensor([3, 1, 3, 2, 0, -2])})
 
 
 @pytest.mark.parametrize("pruned", [False, True])
@@ -218,3 +220,32 @@ def test_moving_a_layer_does_not_run_its_parametrization():
     layer = parametrizations.spectral_norm(fsconv.Conv2d(4, 6, CROSS))
     before = copy.deepcopy(layer.state_dict())
     torch.testing.assert_close(layer.to("cpu").state_dict(), before, rtol=0, atol=0)
+
+
+@settings(max_examples=60)
+@given(st.integers(2, 300) | st.integers(2, 2**20 - 3), st.sampled_from([torch.bfloat16, torch.float16]))
+def test_a_cast_state_dict_loads_under_its_own_shape_only(lag, dtype):
+    saved, other = (fsconv.Conv1d(1, 1, Shape([0, -tap, -lag - 2])) for tap in (lag, lag + 1))
+    state = {key: value.to(dtype) for key, value in saved.state_dict().items()}
+    saved.load_state_dict(state)
+    assert torch.equal(saved.weight, state["weight"].float())
+    with pytest.raises(RuntimeError, match="another shape"):
+        other.load_state_dict(state)
+
+
+def test_large_numbers_of_version_1_load_unless_a_cast_has_rounded_them():
+    layer = fsconv.Conv1d(1, 1, Shape([0, -1001]), bias=False)
+    code = torch.tensor([1, 1, 1002, 1001, 0, -1001])
+    layer.load_state_dict({"weight": torch.ones(1, 1, 2), "shape_code": code})
+    assert layer.weight.eq(1).all()
+    with pytest.raises(RuntimeError, match="rounded by a cast"):
+        layer.load_state_dict({"weight": layer.weight, "shape_code": code.bfloat16()})
+
+
+@pytest.mark.parametrize("spectral_norm", [parametrizations.spectral_norm, nn.utils.spectral_norm])
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_spectral_norm_is_that_of_the_stock_layer(spectral_norm, kind, shape):
+    ours, stock = (spectral_norm(layer, n_power_iterations=400) for layer in twins(kind, shape))
+    x = torch.randn(2, 4, *[7] * shape.ndim)
+    torch.testing.assert_close(ours(x), stock(x))

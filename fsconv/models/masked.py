@@ -1,62 +1,89 @@
-"""The same network as stock PyTorch runs it: dense kernels with a mask. The peer in comparisons."""
+"""The same network as stock PyTorch runs it: dense kernels with a mask. It is the baseline in comparisons."""
 
-import copy
+from collections.abc import Callable
+from typing import Any
 
-import torch
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsconv.conv_params import conv_params
+from fsconv.conv_params import ConvParams, conv_params
 from fsconv.functional import STOCK_CONV
-from fsconv.models.dense import LargeLinear
 from fsconv.modules import ShapedLayer
 from fsconv.shape import Shape
+from fsconv.surgery.dense import dense_replacements
+from fsconv.surgery.layers import clone
+from fsconv.surgery.replacing import replace_layers
+from fsconv.surgery.route import uninstall
 
 
 class MaskedConv(nn.Module):
-    """A zero-padded shaped layer as a dense convolution over its taps' bounding box.
+    """A dense convolution over the bounding box of a shape's taps, with zero padding and a masked weight.
 
-    `fsconv.to_dense` keeps the whole frame, whose empty rows would make the peer slower than it need be.
+    `fsconv.to_dense` keeps the whole frame, whose empty rows would make the baseline slower than it need be.
+    Pickles name this class and its attributes.
     """
 
-    mask: Tensor | None
+    weight: nn.Parameter  # (out, in / groups, *box)
+    mask: Tensor | None  # as large as the weight, or None if the box has no holes
 
-    def __init__(self, layer: ShapedLayer, weight: Tensor, mask: Tensor) -> None:
+    def __init__(self, shape: Shape, params: ConvParams, groups: int) -> None:
         super().__init__()
-        if layer.transposed or layer.padding_mode != "zeros":
-            raise ValueError("only zero-padded, untransposed layers have a masked twin; use fsconv.to_dense")
-        taps = conv_params(layer.rank, layer.shape, layer.stride, layer.padding, layer.dilation)
-        offsets = torch.tensor(layer.shape.offsets) + torch.tensor(layer.shape.origin)
-        first, last = offsets.amin(0), offsets.amax(0)
-        box = Shape(offsets - first)
-        holes = zip(first.tolist(), (torch.tensor(layer.kernel_size) - 1 - last).tolist(), strict=True)
-        pads = [
-            (before - front * d, after - back * d)
-            for (before, after), (front, back), d in zip(taps.padding, holes, taps.dilation, strict=True)
-        ]
-        even = all(0 <= before == after for before, after in pads)
-        self.pad = None if even else taps._replace(padding=tuple(pads)).pad_argument()
-        self.options = taps.stride, [before * even for before, _ in pads], taps.dilation, layer.groups
-        self.weight = nn.Parameter(box.to_dense(weight))
-        self.bias = copy.deepcopy(layer.bias)
-        full = box.is_box and (mask.is_meta or mask.all())
-        self.register_buffer("mask", None if full else box.to_dense(mask.to(weight.dtype)))
+        # The empty rows that the box leaves out of the frame come off the padding.
+        cells = np.add(shape.offsets, shape.origin)
+        empty = np.stack([cells.min(0), np.subtract(shape.kernel_size, 1) - cells.max(0)], axis=1)
+        padding = np.array(params.padding) - empty * np.array(params.dilation)[:, None]
+        before, after = padding.T
+        if (before == after).all() and (before >= 0).all():
+            self.pad = None
+            conv_padding = before.tolist()
+        else:
+            self.pad = padding[::-1].ravel().tolist()
+            conv_padding = [0] * shape.ndim
+        self.options = params.stride, conv_padding, params.dilation, groups
+        self.register_parameter("weight", None)
+        self.register_parameter("bias", None)
+        self.register_buffer("mask", None)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         weight = self.weight if self.mask is None else self.weight * self.mask
-        x = x if self.pad is None else F.pad(x, self.pad)
-        return STOCK_CONV[weight.ndim - 2](x, weight, self.bias, *self.options)
+        if self.pad is not None:
+            input = F.pad(input, self.pad)
+        convolve: Any = STOCK_CONV[weight.ndim - 2]
+        bias: Any = self.bias
+        if bias is not None and bias.ndim > 1:  # a wide layer has a bias for each position
+            return convolve(input, weight, None, *self.options) + bias
+        return convolve(input, weight, bias, *self.options)
 
 
 def masked_twin(net: nn.Module) -> nn.Module:
-    """A copy of a layer or network in which stock modules take the place of every shaped one."""
-    from fsconv.surgery.layers import live_weight, unfused  # which loads scipy, and the networks need none
+    """Returns a copy of a layer or network that computes the same with torch's dense convolutions.
 
-    twins: dict[int, nn.Module] = {}
-    for name, layer in net.named_modules():
-        if isinstance(layer, ShapedLayer):
-            twins[id(layer)] = unfused(layer, MaskedConv(layer, *live_weight(name, layer)), inplace=True)
-        elif isinstance(layer, LargeLinear):
-            stock = twins[id(layer)] = nn.Linear(layer.in_features, layer.out_features, device="meta")
-            stock.weight, stock.bias = copy.deepcopy((layer.weight, layer.bias))
-    return copy.deepcopy(net, twins)
+    The copy has the original's hooks, and its own weights.
+
+    Raises:
+        ValueError: A shaped layer is transposed, or pads with something other than zeros.
+    """
+    twin = clone(net)
+    for module in twin.modules():
+        uninstall(module)
+    replacements = dense_replacements(twin, _masked_conv, _set_mask, relu_inplace=True)
+    return replace_layers(twin, replacements)
+
+
+def _masked_conv(layer: Any) -> tuple[MaskedConv, Callable[[Tensor], Tensor]]:
+    shape = layer.shape
+    if not isinstance(layer, ShapedLayer):  # a wide layer
+        conv = MaskedConv(shape, conv_params(shape.ndim, shape, stride=1, padding=0, dilation=1), groups=1)
+    elif layer.transposed or layer.padding_mode != "zeros":
+        raise ValueError("only zero-padded, untransposed layers have a masked twin; use fsconv.to_dense")
+    else:
+        params = conv_params(shape.ndim, shape, layer.stride, layer.padding, layer.dilation)
+        conv = MaskedConv(shape, params, layer.groups)
+    conv.bias = layer.bias
+    box = Shape(np.subtract(shape.offsets, np.min(shape.offsets, axis=0)))
+    return conv.train(layer.training), box.to_dense
+
+
+def _set_mask(conv: MaskedConv, mask: Tensor) -> None:
+    conv.mask = mask.to(conv.weight.dtype)

@@ -1,8 +1,24 @@
 """Changes to models that exist already: speed up their masked layers, go back, or design their shapes."""
 
-from fsconv.surgery.conversion import convert, plan_conversion
-from fsconv.surgery.dense import to_dense
-from fsconv.surgery.filters import shape_filters
-from fsconv.surgery.plan import LayerPlan, Plan
+from typing import TYPE_CHECKING
 
-__all__ = ["LayerPlan", "Plan", "convert", "plan_conversion", "shape_filters", "to_dense"]
+from fsconv.lazy import lazy_exports
+
+# Lazily, since only `shape_filters` needs scipy.
+if TYPE_CHECKING:
+    from fsconv.surgery.conversion import convert as convert
+    from fsconv.surgery.conversion import plan_conversion as plan_conversion
+    from fsconv.surgery.dense import to_dense as to_dense
+    from fsconv.surgery.filters import shape_filters as shape_filters
+    from fsconv.surgery.plan import LayerPlan as LayerPlan
+    from fsconv.surgery.plan import Plan as Plan
+else:
+    __getattr__, __dir__, __all__ = lazy_exports(
+        __name__,
+        {
+            "conversion": ["convert", "plan_conversion"],
+            "dense": ["to_dense"],
+            "filters": ["shape_filters"],
+            "plan": ["LayerPlan", "Plan"],
+        },
+    )

@@ -3,8 +3,8 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,35 +13,47 @@ from torch.utils._pytree import tree_leaves
 
 from fsconv.modules import ShapedLayer
 from fsconv.shape import MAX_TAPS, Shape
-from fsconv.surgery import layers
+from fsconv.surgery import layers, optimizers
+from fsconv.surgery.masks import lookup, used_taps
+from fsconv.surgery.packing import Surroundings, pack, replacement_obstacle
 from fsconv.surgery.plan import LayerPlan, Plan
-from fsconv.surgery.probe import Findings, Unconvertible, examine, has_own_hooks
-from fsconv.surgery.route import Route, lookup, route_of, union
+from fsconv.surgery.probe import Findings, Unconvertible, examine
+from fsconv.surgery.replacing import Replacement, replace_layers, update_optimizers
+from fsconv.surgery.route import Route, route_of
 
 _TIMED_ROUNDS = 5
+
+
+class _Decision(NamedTuple):
+    plan: LayerPlan
+    route: Route | None = None  # if the layer is converted in place
+    replacement: Replacement | None = None  # if it is packed
 
 
 def convert(
     model: nn.Module, shapes: Mapping[str, Any] | None = None, zeros: bool = False, compact: bool = False
 ) -> nn.Module:
-    """Makes the model's masked convolutions skip their holes, in place, and returns the model.
+    """Makes the model's masked convolutions skip their holes, in place.
 
-    Modules, Parameters, attributes and `state_dict` keys stay as they are. Masks are found in pruned and
-    parametrized layers and in subclasses that mask their own weight. Plain zeros count as holes only with
-    `zeros=True`, or in the layers that `shapes` maps by name to a `Shape` or a mask; they then stop learning.
+    Masks are found in pruned and parametrized layers, and in subclasses that mask their own weight. Modules,
+    Parameters, attributes and `state_dict` keys stay as they are. After an error the model is as it was.
 
-    `compact=True` replaces the layers by `fsconv.ConvNd` layers that hold only the live taps, which needs a
-    new optimizer. If the model is itself such a layer, the result is the new one.
+    Args:
+        model: Any module that is not scripted.
+        shapes: For some layers, by name, a `Shape` or a 0/1 mask of (*kernel_size). The weights in its holes
+            must be zero already, and stop learning.
+        zeros: Takes taps that are zero in every channel for holes too. They stop learning.
+        compact: Replaces the layers that do nothing but mask their weight by `fsconv.ConvNd` layers, whose
+            weight is (out, in / groups, taps). Existing optimizers go on with the new weights.
+
+    Returns:
+        The model, or its replacement if the model is itself a layer that was packed.
     """
     # Every layer is decided before any is changed, so that an error leaves the model as it was.
-    decisions = list(_decide(model, shapes, zeros, compact))
-    plan = Plan(tuple(entry for entry, _, _ in decisions))
-    if all(entry.action == "leave" for entry in plan):
-        reasons = Counter(entry.reason for entry in plan).most_common(3)
-        why = "; ".join(f"{reason} ({n} of {len(plan)})" for reason, n in reasons)
-        warnings.warn(
-            f"fsconv.convert converted nothing: {why or 'the model has no convolution'}", stacklevel=2
-        )
+    decisions = _decide(model, shapes, zeros, compact)
+    if all(decision.plan.action == "leave" for decision in decisions):
+        warnings.warn(f"fsconv.convert converted nothing: {_main_reasons(decisions)}", stacklevel=2)
+    _update_optimizers(decisions)
     return _carry_out(model, decisions)
 
 
@@ -54,139 +66,190 @@ def plan_conversion(
     compact: bool = False,
     backward: bool = False,
 ) -> Plan:
-    """What `convert` would do to each convolution, and why. The model is not changed.
+    """Says what `convert` would do to each convolution, and why. The model is not changed.
 
-    With `example_input` (a tensor, a tuple of arguments or a dict of keywords) it also times copies of the
-    whole model, as it is and converted: the forward pass, or with `backward` forward plus backward.
+    Args:
+        model: Any module that is not scripted.
+        example_input: A tensor, a tuple of arguments or a dict of keywords. If given, two copies of the
+            whole model are timed on it, one as it is and one converted.
+        shapes: As for `convert`.
+        zeros: As for `convert`.
+        compact: As for `convert`.
+        backward: Times the backward pass as well as the forward pass.
     """
-    entries = tuple(entry for entry, _, _ in _decide(model, shapes, zeros, compact))
+    entries = tuple(decision.plan for decision in _decide(model, shapes, zeros, compact))
     if example_input is None:
         return Plan(entries)
-    before, after = layers.clone(model), layers.clone(model)
-    after = _carry_out(after, list(_decide(after, shapes, zeros, compact)))
+    original = layers.clone(model)
+    converted = layers.clone(model)
+    converted = _carry_out(converted, _decide(converted, shapes, zeros, compact))
+    before, after = [], []
     with layers.private_randomness(model):
-        rounds = [
-            [_seconds(m, example_input, backward) for m in (before, after)] for _ in range(_TIMED_ROUNDS)
-        ]
-    return Plan(entries, *np.min(rounds, axis=0).tolist())
+        for _ in range(_TIMED_ROUNDS):
+            before.append(_time_call(original, example_input, backward))
+            after.append(_time_call(converted, example_input, backward))
+    return Plan(entries, min(before), min(after))
 
 
-# A layer's plan, the layer, and its new route or its replacement.
-_Decision = tuple[LayerPlan, nn.Module, Route | nn.Module | None]
+def _main_reasons(decisions: list[_Decision]) -> str:
+    if not decisions:
+        return "the model has no convolution"
+    reasons = Counter(decision.plan.reason for decision in decisions).most_common(3)
+    return "; ".join(f"{reason} ({count} of {len(decisions)})" for reason, count in reasons)
 
 
 def _carry_out(model: nn.Module, decisions: list[_Decision]) -> nn.Module:
-    for _, _, change in decisions:
-        if isinstance(change, Route):
-            change.install()
-    return layers.swap(model, {layer: new for _, layer, new in decisions if isinstance(new, nn.Module)})
+    for decision in decisions:
+        if decision.route is not None:
+            decision.route.install()
+    return replace_layers(model, [decision.replacement for decision in decisions if decision.replacement])
 
 
-def _decide(model: nn.Module, shapes: Any, zeros: bool, compact: bool) -> Iterator[_Decision]:
+def _update_optimizers(decisions: list[_Decision]) -> None:
+    declared_holes: dict[Tensor, np.ndarray] = {}
+    for _, route, _ in decisions:
+        if route is not None and route.declared:
+            for weight in layers.weight_parameters(route.layer):
+                if weight.shape[2:] == route.within.shape:
+                    declared_holes[weight] = ~route.within
+    optimizers.clear_holes(declared_holes)
+    update_optimizers([decision.replacement for decision in decisions if decision.replacement])
+
+
+def _decide(model: nn.Module, shapes: Any, zeros: bool, compact: bool) -> list[_Decision]:
     layers.check_model(model)
-    named = _named_masks(model, {} if shapes is None else shapes)
-    sharers = layers.weight_sharers(model)
+    named_masks = _read_shapes(model, {} if shapes is None else shapes)
+    surroundings = Surroundings(model) if compact else None
+    decisions = []
     for name, layer in model.named_modules():
         if isinstance(layer, ShapedLayer):
-            yield LayerPlan(name, "leave", "already an fsconv layer", layer.shape), layer, None
-        elif isinstance(layer, layers.STOCK):
+            decisions.append(_Decision(LayerPlan(name, "leave", "already an fsconv layer", layer.shape)))
+        elif layers.is_stock_conv(layer):
             try:
-                yield _decide_layer(name, layer, named.get(layer), zeros, compact, layer in sharers)
+                decisions.append(_decide_layer(name, layer, named_masks.get(layer), zeros, surroundings))
             except Unconvertible as error:
-                if layer in named and not named[layer].all():
+                if layer in named_masks and not named_masks[layer].all():
                     raise ValueError(f"layer {name!r} cannot take a shape: {error}") from error
-                yield LayerPlan(name, "leave", str(error)), layer, None
+                decisions.append(_Decision(LayerPlan(name, "leave", str(error))))
+    return decisions
 
 
 def _decide_layer(
-    name: str, layer: Any, wanted: np.ndarray | None, zeros: bool, compact: bool, shared: bool
+    name: str, layer: Any, named_mask: np.ndarray | None, zeros: bool, surroundings: Surroundings | None
 ) -> _Decision:
-    earlier = route_of(layer)
-    if any(nn.parameter.is_lazy(p) or p.is_meta for p in layer.parameters()):
-        raise Unconvertible("its weights hold no values yet")
-    if not all(p.numel() for p in layer.parameters()):
-        raise Unconvertible("it has no channels")
-    if earlier is None and {"forward", "_conv_forward"} & vars(layer).keys():
-        raise Unconvertible("another tool has replaced its forward")
+    """Decides for one stock layer. It is packed only if `surroundings` are given."""
+    _check_convertible(layer)
     found = examine(layer)
-    used = union(found.weight, found.live.shape)
-    if wanted is not None and (used & ~wanted).any():
-        raise ValueError(
-            f"layer {name!r} has weights that are not zero in the holes of its shape; converting would "
-            "change its output, so zero them first"
-        )
-    if wanted is None and earlier is not None and earlier.declared and not (used & ~earlier.within).any():
-        wanted = earlier.within
-    if wanted is None and zeros and used.any():
-        wanted = used
-    live = found.live if wanted is None else found.live & wanted
+
+    # The live taps: those that the layer's masks and the user both leave.
+    nonzero = used_taps(found.weight, layer.kernel_size)
+    allowed = _taps_allowed_by_user(name, layer, nonzero, named_mask, zeros)
+    live = found.live & allowed
     declared = not np.array_equal(live, found.live)
     reason = "zeros taken as holes" if declared else found.source
     if live.all():
-        hint = "; its zeros become holes with zeros=True" if used.any() and not used.all() else ""
-        raise Unconvertible(reason + hint)
+        if nonzero.any() and not nonzero.all():
+            reason += "; its zeros become holes with zeros=True"
+        raise Unconvertible(reason)
     if not 0 < live.sum() <= MAX_TAPS:
         raise Unconvertible(f"it has {live.sum():,} live taps, and a shape has 1 to {MAX_TAPS:,}")
     shape = Shape.from_mask(live)
-    if compact:
-        if not (obstacle := _packing_obstacle(layer, found, shared)):
-            return LayerPlan(name, "pack", reason, shape), layer, _packed(layer, found, shape)
+
+    if surroundings is not None:
+        obstacle = replacement_obstacle(layer, found, surroundings)
+        if not obstacle and layers.has_user_hooks(layer):
+            obstacle = "it has hooks"
+        if not obstacle:
+            return _Decision(LayerPlan(name, "pack", reason, shape), replacement=pack(layer, found, shape))
         reason += f"; not packed, since {obstacle}"
-    # A mask tensor may open its holes again later; holes with no tensor behind them are fixed.
-    follows = any(isinstance(lookup(layer, mask), Tensor) for mask in found.masks)
-    within = live if not follows else wanted if wanted is not None and declared else np.ones_like(live)
-    route = Route(layer, within, found.masks, declared, found.direct)
-    return LayerPlan(name, "convert", reason, shape), layer, route
+    return _Decision(LayerPlan(name, "convert", reason, shape), route=_route(layer, found, allowed, declared))
 
 
-def _packing_obstacle(layer: Any, found: Findings, shared: bool) -> str:
-    if found.pattern is None or not isinstance(layer.bias, (nn.Parameter, type(None))):
-        return "it does more than mask its weight"
-    if has_own_hooks(layer):
-        return "it has hooks"
-    if shared:
-        return "another layer shares its weight"
-    return ""
+def _check_convertible(layer: nn.Module) -> None:
+    if any(nn.parameter.is_lazy(parameter) or parameter.is_meta for parameter in layer.parameters()):
+        raise Unconvertible("its weights hold no values yet")
+    if any(parameter.numel() == 0 for parameter in layer.parameters()):
+        raise Unconvertible("it has no channels")
+    if route_of(layer) is None and {"forward", "_conv_forward"} & vars(layer).keys():
+        raise Unconvertible("another tool has replaced its forward")
 
 
-def _packed(layer: Any, found: Findings, shape: Shape) -> nn.Module:
-    assert found.pattern is not None
-    mask, stock = shape.from_dense(found.pattern), layers.stock_class(layer)
-    kinds = layers.SHAPED if mask.all() else layers.MASKED
-    packed = layers.rebuilt(layer, kinds[stock], shape, shape.from_dense(found.weight))
-    if kinds is layers.MASKED:
-        packed.register_buffer("mask", mask)
-    return packed
+def _taps_allowed_by_user(
+    name: str, layer: nn.Module, nonzero: np.ndarray, named_mask: np.ndarray | None, zeros: bool
+) -> np.ndarray:
+    """(*kernel_size): False at the holes that this call of `convert`, or an earlier one, declares."""
+    if named_mask is not None:
+        if nonzero[~named_mask].any():
+            raise ValueError(
+                f"layer {name!r} has weights that are not zero in the holes of its shape; converting would "
+                "change its output, so zero them first"
+            )
+        return named_mask
+    earlier = route_of(layer)
+    if earlier is not None and earlier.declared and not nonzero[~earlier.within].any():
+        return earlier.within
+    if zeros and nonzero.any():
+        return nonzero
+    return np.ones_like(nonzero)
 
 
-def _named_masks(model: nn.Module, shapes: Any) -> dict[nn.Module, np.ndarray]:
+def _route(layer: nn.Module, found: Findings, allowed: np.ndarray, declared: bool) -> Route:
+    # A mask tensor may open its holes again later. Holes with no tensor behind them are fixed.
+    if not any(isinstance(lookup(layer, mask), Tensor) for mask in found.masks):
+        within = found.live & allowed
+    elif declared:
+        within = allowed
+    else:
+        within = np.ones_like(allowed)
+    return Route(
+        layer,
+        within,
+        found.masks,
+        declared=declared,
+        direct=found.direct,
+        computes_weight=found.computes_weight,
+        holes_get_gradients=found.holes_get_gradients,
+    )
+
+
+def _read_shapes(model: nn.Module, shapes: Any) -> dict[nn.Module, np.ndarray]:
+    """The user's `shapes`, as a boolean mask of (*kernel_size) for each layer."""
     if not isinstance(shapes, Mapping):
         raise TypeError(f"shapes must map the names of layers to shapes; got {type(shapes).__name__}")
     modules = model.named_modules(remove_duplicate=False)
-    convs: dict[str, Any] = {name: module for name, module in modules if isinstance(module, layers.STOCK)}
+    convs: dict[str, Any] = {name: module for name, module in modules if layers.is_stock_conv(module)}
     masks = {}
-    for name, shape in shapes.items():
+    for name, given in shapes.items():
         if name not in convs:
             raise ValueError(f"shapes names {name!r}, but the stock convolutions are {list(convs)}")
-        shape, frame = shape if isinstance(shape, Shape) else Shape.from_mask(shape), convs[name].kernel_size
+        shape = given if isinstance(given, Shape) else Shape.from_mask(given)
+        frame = convs[name].kernel_size
         try:
-            masks[convs[name]] = (shape if shape.kernel_size == frame else Shape(shape.offsets, frame)).mask
+            framed = shape if shape.kernel_size == frame else Shape(shape.offsets, frame)
         except ValueError:
             raise ValueError(f"layer {name!r} has a kernel of {frame}, which cannot hold {shape!r}") from None
+        masks[convs[name]] = framed.mask
     return masks
 
 
-def _seconds(model: nn.Module, example: Any, backward: bool) -> float:
-    args = example if isinstance(example, tuple) else () if isinstance(example, Mapping) else (example,)
-    kwargs = example if isinstance(example, Mapping) else {}
-    trainable = [p for p in model.parameters() if p.requires_grad]
+def _time_call(model: nn.Module, example: Any, backward: bool) -> float:
+    """The seconds of one call of the model."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     start = time.perf_counter()
     with torch.set_grad_enabled(backward):
-        outputs = [leaf for leaf in tree_leaves(model(*args, **kwargs)) if isinstance(leaf, Tensor)]
+        if isinstance(example, Mapping):
+            result = model(**example)
+        elif isinstance(example, tuple):
+            result = model(*example)
+        else:
+            result = model(example)
         if backward:
-            if not (outputs := [output for output in outputs if output.requires_grad]):
+            outputs = [
+                leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.requires_grad
+            ]
+            if not outputs:
                 raise ValueError("backward=True needs a model whose output has a gradient")
             torch.autograd.grad(outputs, trainable, list(map(torch.ones_like, outputs)), allow_unused=True)
-    for device in {p.device for p in model.parameters() if p.device.type != "cpu"}:
+    for device in {parameter.device for parameter in model.parameters() if not parameter.is_cpu}:
         torch.accelerator.synchronize(device)
     return time.perf_counter() - start

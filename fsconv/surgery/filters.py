@@ -15,7 +15,7 @@ from fsconv.shape import Shape
 from fsconv.shaping import Design, LayerDesign
 from fsconv.shaping.layers import Stage, choose_dfmax, read_dfmax
 from fsconv.surgery import layers
-from fsconv.surgery.probe import has_own_hooks
+from fsconv.surgery.replacing import Replacement, replace_layers, update_optimizers
 from fsconv.surgery.samples import correlate, follow
 from fsconv.surgery.trace import Visit, convs, observing
 
@@ -69,7 +69,9 @@ def shape_filters(
 
     design = choose_dfmax(designs, budgets, corr)
     pairs = zip(chosen, design.shapes, strict=True)
-    layers.swap(model, {visit.layer: _fresh(visit.layer, shape) for visit, shape in pairs})
+    replacements = [Replacement(visit.layer, _fresh(visit.layer, shape), None) for visit, shape in pairs]
+    update_optimizers(replacements)
+    replace_layers(model, replacements)
     if left:
         warnings.warn(f"fsconv.shape_filters left some layers as they were: {left}", stacklevel=2)
     return design
@@ -79,7 +81,7 @@ def _obstacle(visit: Visit, dfmax: int, sharers: set[nn.Module]) -> str:
     layer = visit.layer
     if type(layer) not in (*layers.STOCK, *layers.SHAPED.values(), *layers.FUSED):
         return f"is a {type(layer).__name__}, whose own behaviour would be lost"
-    if layer._forward_pre_hooks or has_own_hooks(layer):
+    if layer._forward_pre_hooks or layers.has_user_hooks(layer):
         return "has hooks, pruning or a weight norm"
     if not layer.weight.requires_grad:
         return "is frozen, as a fixed filter would be"

@@ -1,18 +1,20 @@
-"""Stock and shaped layers as each other's counterparts, and the means to swap them in a model."""
+"""Stock and shaped layers as each other's counterparts, and what all changes to a model need."""
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from fsconv import modules
 from fsconv.functional import is_channels_last
 from fsconv.modules import ShapedLayer
 
-M = TypeVar("M", bound=nn.Module)
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class ChannelMasked(ShapedLayer):
@@ -20,14 +22,14 @@ class ChannelMasked(ShapedLayer):
 
     mask: Tensor
 
-    def _convolve(self, function: Callable[..., Tensor], x: Tensor, **options: Any) -> Tensor:
-        def masked(x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return function(x, weight * self.mask, *args, **kwargs)
+    def _convolve(self, function: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
+        def masked(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return function(input, weight * self.mask, *args, **kwargs)
 
-        return super()._convolve(masked, x, **options)
+        return super()._convolve(masked, input, **options)
 
 
-# Written out, since pickle finds a class by its name.
+# Pickles find these classes by their names and by this module's.
 class MaskedConv1d(ChannelMasked, modules.Conv1d): ...
 
 
@@ -37,15 +39,23 @@ class MaskedConv2d(ChannelMasked, modules.Conv2d): ...
 class MaskedConv3d(ChannelMasked, modules.Conv3d): ...
 
 
-class MaskedConvTranspose1d(ChannelMasked, modules.ConvTranspose1d): ...
+class MaskedConvTranspose1d(ChannelMasked, modules.ConvTranspose1d): ...  # type: ignore[override]
 
 
-class MaskedConvTranspose2d(ChannelMasked, modules.ConvTranspose2d): ...
+class MaskedConvTranspose2d(ChannelMasked, modules.ConvTranspose2d): ...  # type: ignore[override]
 
 
-class MaskedConvTranspose3d(ChannelMasked, modules.ConvTranspose3d): ...
+class MaskedConvTranspose3d(ChannelMasked, modules.ConvTranspose3d): ...  # type: ignore[override]
 
 
+SHAPED: dict[type[nn.Module], type[ShapedLayer]] = {
+    nn.Conv1d: modules.Conv1d,
+    nn.Conv2d: modules.Conv2d,
+    nn.Conv3d: modules.Conv3d,
+    nn.ConvTranspose1d: modules.ConvTranspose1d,
+    nn.ConvTranspose2d: modules.ConvTranspose2d,
+    nn.ConvTranspose3d: modules.ConvTranspose3d,
+}
 MASKED: dict[type[nn.Module], type[ShapedLayer]] = {
     nn.Conv1d: MaskedConv1d,
     nn.Conv2d: MaskedConv2d,
@@ -54,83 +64,89 @@ MASKED: dict[type[nn.Module], type[ShapedLayer]] = {
     nn.ConvTranspose2d: MaskedConvTranspose2d,
     nn.ConvTranspose3d: MaskedConvTranspose3d,
 }
-SHAPED: dict[type[nn.Module], type[ShapedLayer]] = {
-    stock: getattr(modules, stock.__name__) for stock in MASKED
-}
-STOCK = tuple(MASKED)
+STOCK = tuple(SHAPED)
 FUSED = (modules.ConvReluPool1d, modules.ConvReluPool2d, modules.ConvReluPool3d)
 
 
 def stock_class(layer: Any) -> Any:
-    return getattr(nn, f"Conv{'Transpose' * layer.transposed}{len(layer.kernel_size)}d")
+    """The class of `torch.nn` that has the layer's direction and number of axes."""
+    direction = "ConvTranspose" if layer.transposed else "Conv"
+    return getattr(nn, f"{direction}{len(layer.kernel_size)}d")
 
 
-def live_weight(name: str, layer: Any) -> tuple[Tensor, Tensor]:
-    """What a shaped layer convolves with, (out, in/groups, taps), and a boolean mask of where it learns."""
-    kind = FUSED[0] if isinstance(layer, FUSED) else SHAPED[stock_class(layer)]
-    if type(layer).forward is not kind.forward:
-        raise TypeError(
-            f"layer {name!r} is a {type(layer).__name__} with its own forward, which would be lost"
-        )
-    if not isinstance(layer.bias, (nn.Parameter, type(None))):
-        raise TypeError(f"the bias of layer {name!r} is pruned or parametrized; remove that first")
-    weight, mask = layer.weight, torch.ones_like(layer.weight)
-    if hasattr(layer, "weight_orig") and hasattr(layer, "weight_mask"):
-        weight, mask = layer.weight_orig, layer.weight_mask
-    if isinstance(layer, ChannelMasked):
-        mask = mask * layer.mask
-    return (weight * mask).detach(), mask != 0
+def is_stock_conv(module: nn.Module) -> bool:
+    return isinstance(module, STOCK) and not isinstance(module, ShapedLayer)
 
 
-def unfused(layer: Any, conv: nn.Module, inplace: bool = False) -> nn.Module:
-    """`conv`, followed by the stock ReLU and pool if `layer` has them built in."""
-    if not isinstance(layer, FUSED):
-        return conv
-    pool = [getattr(nn, f"MaxPool{layer.rank}d")(layer.pool)] if max(layer.pool) > 1 else []
-    return nn.Sequential(conv, nn.ReLU(inplace), *pool).train(layer.training)
+def is_pruned(layer: nn.Module) -> bool:
+    return hasattr(layer, "weight_orig") and hasattr(layer, "weight_mask")
+
+
+def has_plain_bias(layer: Any) -> bool:
+    return layer.bias is None or isinstance(layer.bias, nn.Parameter)
+
+
+def weight_parameters(layer: Any) -> list[nn.Parameter]:
+    """The Parameters behind the weight: itself, or what pruning or a parametrization computes it from."""
+    return [parameter for parameter in layer.parameters() if parameter is not layer.bias]
 
 
 def weight_sharers(model: nn.Module) -> set[nn.Module]:
     """The convolutions whose weight another module holds too."""
-    owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    convs: list[Any] = [m for m in model.modules() if isinstance(m, (*STOCK, ShapedLayer))]
-    return {conv for conv in convs if any(owners[p] > 1 for p in conv.parameters() if p is not conv.bias)}
+    owners = Counter(
+        parameter for module in model.modules() for parameter in module.parameters(recurse=False)
+    )
+    convs = [module for module in model.modules() if isinstance(module, (*STOCK, ShapedLayer))]
+    return {conv for conv in convs if any(owners[weight] > 1 for weight in weight_parameters(conv))}
+
+
+def sets_weight(hook: Any) -> bool:
+    """Whether a hook is one by which torch prunes or normalises a weight."""
+    return isinstance(hook, prune.BasePruningMethod) or type(hook).__module__.startswith("torch.nn.utils.")
+
+
+def has_user_hooks(layer: nn.Module) -> bool:
+    if layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+        return True
+    return not all(sets_weight(hook) for hook in layer._forward_pre_hooks.values())
 
 
 def like(layer: Any, kind: type, kernel_size: Any, **changes: Any) -> Any:
-    """A new layer of class `kind` with `layer`'s arguments, mode, device and dtype."""
-    names = ["stride", "padding", "dilation", "groups", "padding_mode"] + [
-        "output_padding"
-    ] * layer.transposed
-    sample = next(layer.parameters())
-    options = {name: getattr(layer, name) for name in names}
-    options |= {"bias": layer.bias is not None, "device": sample.device, "dtype": sample.dtype}
-    new = kind(layer.in_channels, layer.out_channels, kernel_size, **options | changes).train(layer.training)
+    """A new layer of class `kind` with `layer`'s arguments, mode, device and dtype, apart from `changes`."""
+    parameter = next(layer.parameters())
+    options = {
+        "stride": layer.stride,
+        "padding": layer.padding,
+        "dilation": layer.dilation,
+        "groups": layer.groups,
+        "bias": layer.bias is not None,
+        "padding_mode": layer.padding_mode,
+        "device": parameter.device,
+        "dtype": parameter.dtype,
+    }
+    if layer.transposed:
+        options["output_padding"] = layer.output_padding
+    new = kind(layer.in_channels, layer.out_channels, kernel_size, **options | changes)
+    new.train(layer.training)
     if isinstance(new, ShapedLayer):
-        new.channels_last = getattr(layer, "channels_last", False) or any(
-            map(is_channels_last, layer.parameters())
-        )
+        has_channels_last_weight = any(map(is_channels_last, layer.parameters()))
+        new.channels_last = has_channels_last_weight or getattr(layer, "channels_last", False)
     return new
 
 
-def rebuilt(layer: Any, kind: type, kernel_size: Any, weight: Tensor, **changes: Any) -> Any:
+def rebuilt(layer: Any, kind: type, kernel_size: Any, weight: Tensor) -> Any:
     """`like`, holding `weight` and the layer's own bias. It draws no random numbers."""
-    new = like(layer, kind, kernel_size, device="meta", **changes)
-    trainable = any(p.requires_grad for p in layer.parameters() if p is not layer.bias)
-    new.weight, new.bias = nn.Parameter(weight.detach(), trainable), layer.bias
+    new = like(layer, kind, kernel_size, device="meta")
+    new.weight = nn.Parameter(weight.detach(), requires_grad=is_trainable(layer))
+    new.bias = layer.bias
     return new
 
 
-def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """Puts each replacement wherever its key is registered. The result is `model`, unless that is a key."""
-    for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
-            if child is not None and child in replacements:
-                setattr(parent, name, replacements[child])
-    return replacements.get(model, model)
+def is_trainable(layer: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in weight_parameters(layer))
 
 
-def clone(model: M, memo: dict[int, Any] | None = None) -> M:
+def clone(model: ModuleT, memo: dict[int, Any] | None = None) -> ModuleT:
     """A deep copy. Pruning leaves a weight with a history on the layer, which `deepcopy` alone refuses."""
     memo = {} if memo is None else memo
     for module in model.modules():
@@ -140,9 +156,10 @@ def clone(model: M, memo: dict[int, Any] | None = None) -> M:
     return copy.deepcopy(model, memo)
 
 
-def private_randomness(model: nn.Module) -> Any:
+def private_randomness(model: nn.Module) -> AbstractContextManager[None]:
     """A context after which the random generators are as they were."""
-    return torch.random.fork_rng(list({p.device for p in model.parameters() if p.is_cuda}))
+    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    return torch.random.fork_rng(list(devices))
 
 
 def check_model(model: Any) -> None:

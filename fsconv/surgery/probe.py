@@ -1,21 +1,32 @@
-"""Finds a stock layer's holes: the taps that stay zero whatever its parameters hold."""
+"""Finds a stock layer's holes: the taps that stay zero whatever its parameters hold.
+
+A subclass can mask its weight in any way. So a copy of it is probed: it is called with random parameters,
+and the weight that reaches the convolution is recorded.
+"""
 
 import inspect
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 
-from fsconv.surgery.layers import STOCK, clone, private_randomness, stock_class
-from fsconv.surgery.route import Interception, lookup, uninstall, union
+from fsconv.surgery import layers
+from fsconv.surgery.calls import CallOptions, Interception, read_options
+from fsconv.surgery.masks import lookup, used_taps
+from fsconv.surgery.route import uninstall
 
-# (training, factor): the same values with both signs expose a ReLU, and the scales a threshold. A positive
-# factor draws new values.
-_TRIALS = ((True, 1.0), (False, -1.0), (True, 2.0**-8), (False, 2.0**6))
+
+class _Trial(NamedTuple):
+    training: bool
+    scale: float  # a positive one draws new parameters; -1 negates those of the trial before
+
+
+# The same values with both signs expose a ReLU on the weight, and the two scales expose a threshold.
+_TRIALS = (_Trial(True, 1.0), _Trial(False, -1.0), _Trial(True, 2.0**-8), _Trial(False, 2.0**6))
 
 
 class Unconvertible(Exception):
@@ -24,133 +35,185 @@ class Unconvertible(Exception):
 
 @dataclass(frozen=True)
 class Findings:
+    """What `examine` learnt about a layer. `Route` explains the three flags."""
+
     live: np.ndarray  # (*kernel_size): False at the holes
     weight: Tensor  # what the convolution is given today
     source: str  # what makes the holes, or why there are none
     masks: tuple[str, ...] = ()  # the attributes that the holes depend on
-    direct: bool = False  # the layer convolves only through the stock `_conv_forward`
-    # Set only if the layer is exactly a stock layer with its weight times this boolean mask.
+    # Set only if the layer computed exactly a stock convolution with its weight times this boolean mask.
     pattern: Tensor | None = None
+    direct: bool = False
+    computes_weight: bool = False
+    holes_get_gradients: bool = False
 
 
 @dataclass(frozen=True)
 class _Call:
+    """One convolution with the layer's kernel size."""
+
     input: Tensor
     weight: Tensor
     bias: Tensor | None
-    options: dict[str, Any]
+    options: CallOptions
     output: Tensor
 
 
+@dataclass(frozen=True)
+class _Run:
+    """One call of the layer."""
+
+    calls: list[_Call]
+    direct: bool  # all calls came through the stock `_conv_forward`
+    output: Any
+
+    def used_taps(self) -> np.ndarray:
+        return np.logical_or.reduce([used_taps(call.weight, call.weight.shape[2:]) for call in self.calls])
+
+
 def examine(layer: Any) -> Findings:
-    hooks = [hook for hook in layer._forward_pre_hooks.values() if _sets_weight(hook)]
-    pruned = (
-        len(hooks) == 1 and isinstance(hooks[0], prune.BasePruningMethod) and hasattr(layer, "weight_mask")
+    """Finds the holes of a stock convolution, or of a subclass of one. The layer is not changed."""
+    hooks = [hook for hook in layer._forward_pre_hooks.values() if layers.sets_weight(hook)]
+    if type(layer) in layers.STOCK and not hooks:
+        return _examine_plain(layer)
+    only_pruned = (
+        len(hooks) == 1 and isinstance(hooks[0], prune.BasePruningMethod) and layers.is_pruned(layer)
     )
-    if type(layer) not in STOCK or (hooks and not pruned):
-        with private_randomness(layer), torch.inference_mode(False), torch.enable_grad():
-            try:
-                return _probe(_disposable(layer))
-            except Unconvertible:
-                raise
-            except Exception as error:  # a subclass can fail in any way
-                raise Unconvertible(f"probing a copy raised {type(error).__name__}: {error}") from error
-    direct = not layer.transposed
-    if not pruned:
-        weight = layer.weight.detach()
-        everywhere = weight.new_ones((), dtype=torch.bool).expand_as(weight)
-        return Findings(np.ones(layer.kernel_size, bool), weight, "no mask", (), direct, everywhere)
-    mask = layer.weight_mask
-    live, pattern = union(mask, layer.kernel_size), mask.bool()
-    source = "pruned, but some channel uses every tap" if live.all() else "pruned"
-    weight = layer.weight_orig.detach() * mask  # `layer.weight` is stale after an optimizer's step
-    return Findings(
-        live, weight, source, ("weight_mask",), direct, pattern if pattern.eq(mask).all() else None
-    )
+    if type(layer) in layers.STOCK and only_pruned:
+        return _examine_pruned(layer)
+    with layers.private_randomness(layer), torch.inference_mode(False), torch.enable_grad():
+        try:
+            return _probe(disposable_copy(layer))
+        except Unconvertible:
+            raise
+        except Exception as error:  # a subclass can fail in any way
+            raise Unconvertible(f"probing a copy raised {type(error).__name__}: {error}") from error
 
 
-def has_own_hooks(layer: nn.Module) -> bool:
-    others = layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return bool(others) or not all(map(_sets_weight, layer._forward_pre_hooks.values()))
-
-
-def _sets_weight(hook: Any) -> bool:
-    return isinstance(hook, prune.BasePruningMethod) or type(hook).__module__.startswith("torch.nn.utils.")
-
-
-def _disposable(layer: nn.Module) -> Any:
-    """A copy without the user's hooks, which a probe must not fire."""
+def disposable_copy(layer: nn.Module) -> Any:
+    """A copy without a route, and without the user's hooks, which a probe must not fire."""
     memo: dict[int, Any] = {}
     for module in layer.modules():
         for hooks in (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks):
             memo[id(hooks)] = OrderedDict()
         hooks = module._forward_pre_hooks
-        memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if _sets_weight(hook))
-    copy = clone(layer, memo)
+        memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if layers.sets_weight(hook))
+    copy = layers.clone(layer, memo)
     uninstall(copy)
     return copy
 
 
+def _examine_plain(layer: Any) -> Findings:
+    weight = layer.weight.detach()
+    return Findings(
+        live=np.ones(layer.kernel_size, bool),
+        weight=weight,
+        source="no mask",
+        pattern=weight.new_ones((), dtype=torch.bool).expand_as(weight),
+        direct=not layer.transposed,
+    )
+
+
+def _examine_pruned(layer: Any) -> Findings:
+    mask = layer.weight_mask
+    live = used_taps(mask, layer.kernel_size)
+    pattern = mask.bool()
+    return Findings(
+        live=live,
+        weight=layer.weight_orig.detach() * mask,  # `layer.weight` is stale after an optimizer's step
+        source="pruned, but some channel uses every tap" if live.all() else "pruned",
+        masks=("weight_mask",),
+        pattern=pattern if pattern.eq(mask).all() else None,
+        direct=not layer.transposed,
+        computes_weight=True,
+    )
+
+
 def _probe(layer: Any) -> Findings:
     """Calls a disposable layer with its own and with random parameters, and watches the weight it uses."""
-    frame = layer.kernel_size
-    masks = {name: value.clone() for name, value in _mask_candidates(layer).items()}
-    learnt = [
+    masks = {name: mask.clone() for name, mask in _mask_candidates(layer).items()}
+    parameters = [
         p.requires_grad_() for name, p in layer.named_parameters() if name not in masks and _can_learn(p)
     ]
-    margin = 2 + max(layer._reversed_padding_repeated_twice)
-    size = [d * (k - 1) + margin for k, d in zip(frame, layer.dilation, strict=True)]
-    x = 64 * torch.randn(2, layer.in_channels, *size, device=learnt[0].device, dtype=learnt[0].dtype)
+    input = _example_input(layer, parameters[0])
 
-    calls, direct, _ = _run(layer, x)
-    weight = calls[0].weight.detach().clone()
-    live = np.logical_or.reduce([union(call.weight, frame) for call in calls])
+    # With its own parameters.
+    run = _run(layer, input)
+    weight = run.calls[0].weight.detach().clone()
+    computes_weight = not any(isinstance(call.weight, nn.Parameter) for call in run.calls)
+    ever_used = run.used_taps()
+    direct = run.direct
+
+    # With random ones.
     patterns: list[Tensor] = []
-    plain = True
-    for trial, (training, factor) in enumerate(_TRIALS):
-        if live.all() and not plain:
+    acts_as_stock = True
+    holes_get_gradients = False
+    for trial in _TRIALS:
+        if ever_used.all() and not acts_as_stock:
             break
-        _randomise(learnt, factor)
-        calls, through, output = _run(layer.train(training), x)
-        patterns += [call.weight.detach().bool() for call in calls]
-        live = np.logical_or.reduce([live, *(union(pattern, frame) for pattern in patterns[-len(calls) :])])
-        if trial == 0 and not live.all() and _holes_learn(calls, live, learnt):
-            raise Unconvertible("gradients reach the weights under its mask")
-        direct, plain = direct and through, plain and _is_plain(layer, x, calls, output)
+        _randomise(parameters, trial.scale)
+        run = _run(layer.train(trial.training), input)
+        patterns += [call.weight.detach().bool() for call in run.calls]
+        ever_used = ever_used | run.used_taps()
+        if trial is _TRIALS[0] and not ever_used.all():
+            holes_get_gradients = _check_hole_gradients(run, ~ever_used, parameters)
+        direct = direct and run.direct
+        acts_as_stock = acts_as_stock and _acts_as_stock(layer, input, run)
 
-    steady = all(torch.equal(pattern, patterns[0]) for pattern in patterns[1:])
-    live, source, causes = _explain(layer, masks, live, steady)
-    return Findings(live, weight, source, causes, direct, patterns[0] if plain and steady else None)
+    zeros_stay = all(torch.equal(pattern, patterns[0]) for pattern in patterns[1:])
+    live, source, mask_names = _explain(layer, masks, ever_used, zeros_stay)
+    pattern = patterns[0] if acts_as_stock and zeros_stay else None
+    return Findings(live, weight, source, mask_names, pattern, direct, computes_weight, holes_get_gradients)
+
+
+def _example_input(layer: Any, parameter: Tensor) -> Tensor:
+    """A small batch that the kernel and any padding mode fit. Its large values expose a clamp."""
+    margin = 2 + max(layer._reversed_padding_repeated_twice)
+    size = [
+        dilation * (side - 1) + margin
+        for side, dilation in zip(layer.kernel_size, layer.dilation, strict=True)
+    ]
+    return 64 * torch.randn(2, layer.in_channels, *size, device=parameter.device, dtype=parameter.dtype)
 
 
 @torch.no_grad()
-def _randomise(parameters: list[Tensor], factor: float) -> None:
-    for p in parameters:
-        if factor > 0:
-            p.uniform_(-1, 1)
-            p.add_(p.sgn())  # away from 0, which would pass for a hole
-        p.mul_(factor)
+def _randomise(parameters: list[nn.Parameter], scale: float) -> None:
+    for parameter in parameters:
+        if scale > 0:
+            parameter.uniform_(-1, 1)
+            parameter.add_(parameter.sgn())  # away from 0, which would pass for a hole
+        parameter.mul_(scale)
 
 
 def _explain(
-    layer: Any, masks: dict[str, Tensor], seen: np.ndarray, steady: bool
+    layer: Any, masks: dict[str, Tensor], ever_used: np.ndarray, zeros_stay: bool
 ) -> tuple[np.ndarray, str, tuple[str, ...]]:
-    """The live taps, what makes the holes, and its attributes. `seen` are the taps that were ever non-zero,
-    and `steady` says that the zeros never moved; without a mask to show for them, only that makes holes."""
-    constant = {name: mask for name, mask in masks.items() if torch.equal(mask, lookup(layer, name))}
-    unions = {name: union(mask, seen.shape) for name, mask in constant.items()}
-    if applied := {name: taps for name, taps in unions.items() if not taps.all() and not seen[~taps].any()}:
-        return np.logical_and.reduce([*applied.values()]), f"masked by {', '.join(applied)}", tuple(applied)
-    if seen.all() or not steady:
+    """Returns the live taps, what makes the holes, and the names of the attributes that do.
+
+    Args:
+        masks: The candidates, as they were before the trials.
+        ever_used: The taps that were not zero in some trial.
+        zeros_stay: The zeros were the same in all trials. Without a mask tensor, only that makes them holes.
+    """
+    applied = {}
+    for name, mask in masks.items():
+        open_taps = used_taps(mask, ever_used.shape)
+        is_constant = torch.equal(mask, lookup(layer, name))
+        if is_constant and not open_taps.all() and not ever_used[~open_taps].any():
+            applied[name] = open_taps
+    if applied:
         return (
-            np.ones_like(seen),
-            "no tap is masked out in every channel and mode" if masks else "no mask",
-            (),
+            np.logical_and.reduce(list(applied.values())),
+            f"masked by {', '.join(applied)}",
+            tuple(applied),
         )
+    if ever_used.all() or not zeros_stay:
+        reason = "no tap is masked out in every channel and mode" if masks else "no mask"
+        return np.ones_like(ever_used), reason, ()
     if parametrize.is_parametrized(layer):
         names = tuple(f"parametrizations.{name}" for name in layer.parametrizations)
-        return seen, "masked by a parametrization", names
-    return seen, "masked by its own forward", ()
+        return ever_used, "masked by a parametrization", names
+    return ever_used, "masked by its own forward", ()
 
 
 def _can_learn(parameter: Tensor) -> bool:
@@ -158,31 +221,30 @@ def _can_learn(parameter: Tensor) -> bool:
 
 
 def _mask_candidates(layer: Any) -> dict[str, Tensor]:
-    """The tensors that don't learn, hold a zero and broadcast to a weight's frame."""
+    """The tensors that don't learn, hold a zero and broadcast to the layer's kernel size."""
     found = dict(layer.named_buffers())
     for prefix, module in layer.named_modules():
         # A frozen weight may thaw, and a pruned layer's `weight` is a result, so these go by their names.
-        attributes = [*vars(module).items(), *module.named_parameters(recurse=False)]
-        found |= {
-            f"{prefix}.{name}".lstrip("."): value for name, value in attributes if "mask" in name.lower()
-        }
+        for name, value in [*vars(module).items(), *module.named_parameters(recurse=False)]:
+            if "mask" in name.lower() and isinstance(value, Tensor):
+                found[f"{prefix}.{name}".lstrip(".")] = value
+
+    def broadcasts(value: Tensor) -> bool:
+        trailing_axes = zip(value.shape[::-1], layer.kernel_size[::-1], strict=False)
+        return all(size in (1, side) for size, side in trailing_axes)
+
     return {
         name: value
         for name, value in found.items()
-        if isinstance(value, Tensor)
-        and not value.requires_grad
-        and all(n in (1, k) for n, k in zip(value.shape[::-1], layer.kernel_size[::-1], strict=False))
-        and not value.all()
+        if not value.requires_grad and broadcasts(value) and not value.all()
     }
 
 
-def _run(layer: Any, x: Tensor, forward: Any = None) -> tuple[list[_Call], bool, Any]:
-    """The convolutions of the layer's frame in one call, whether they were all direct, and the output."""
+def _run(layer: Any, input: Tensor, forward: Any = None) -> _Run:
+    """Calls the layer, or `forward(layer, input)`. Its convolutions are recorded, and return noise."""
     calls: list[_Call] = []
-    direct = []
-    stock = stock_class(layer)
-    order = ["groups", "dilation"] if layer.transposed else ["dilation", "groups"]
-    names = ["stride", "padding", *["output_padding"] * layer.transposed, *order]
+    direct_calls = 0
+    stock = layers.stock_class(layer)
 
     def record(
         function: Any, input: Tensor, weight: Tensor, bias: Any = None, *args: Any, **kwargs: Any
@@ -190,53 +252,62 @@ def _run(layer: Any, x: Tensor, forward: Any = None) -> tuple[list[_Call], bool,
         # An empty batch gives the output's size at no cost.
         size = function(input[:0], weight.detach(), None, *args, **kwargs).shape[1:]
         output = torch.randn(len(input), *size, device=input.device, dtype=input.dtype)
-        given = {"padding": 0, "output_padding": 0} | dict(zip(names, args, strict=False)) | kwargs
-        options = {name: np.broadcast_to(given.get(name, 1), len(size) - 1).tolist() for name in names}
         if weight.shape[2:] == layer.kernel_size:
+            options = read_options(weight.ndim - 2, "transpose" in function.__name__, args, kwargs)
             calls.append(_Call(input, weight, bias, options, output))
         return output
 
     def conv_forward(*args: Any, **kwargs: Any) -> Tensor:
-        direct.append(True)
+        nonlocal direct_calls
+        direct_calls += 1
         return stock._conv_forward(layer, *args, **kwargs)
 
     if type(layer)._conv_forward is stock._conv_forward:
         layer._conv_forward = conv_forward
     try:
         with Interception(record):
-            output = layer(x.clone()) if forward is None else forward(layer, x)
+            output = layer(input.clone()) if forward is None else forward(layer, input)
     finally:
         vars(layer).pop("_conv_forward", None)
     if not calls:
         raise Unconvertible("its forward calls none of torch's convolution functions with its kernel")
-    return calls, len(direct) == len(calls), output
+    return _Run(calls, direct_calls == len(calls), output)
 
 
-def _holes_learn(calls: list[_Call], live: np.ndarray, learnt: list[Tensor]) -> bool:
-    """Whether the mask is straight-through. A layer that wipes its holes at each call keeps nothing there."""
-    holes = torch.as_tensor(~live, device=learnt[0].device)
-    weights = [call.weight for call in calls if call.weight.requires_grad]
-    slopes = [holes.to(weight.dtype).expand_as(weight) for weight in weights]
-    grads = (
-        torch.autograd.grad(weights, learnt, slopes, allow_unused=True) if weights else [None] * len(learnt)
-    )
-    return any(grad is not None and bool((grad * p).any()) for grad, p in zip(grads, learnt, strict=True))
+def _check_hole_gradients(run: _Run, holes: np.ndarray, parameters: list[nn.Parameter]) -> bool:
+    """Whether gradients at the holes reach the parameters.
+
+    That is harmless where the layer has just zeroed those entries, as it will again. If it has kept their
+    values, the mask is straight-through and they learn, so the layer cannot be converted.
+    """
+    weights = [call.weight for call in run.calls if call.weight.requires_grad]
+    if not weights:
+        return False
+    at_holes = [weight.new_tensor(holes).expand_as(weight) for weight in weights]
+    gradients = torch.autograd.grad(weights, parameters, at_holes, materialize_grads=True)
+    if any((gradient * parameter).any() for gradient, parameter in zip(gradients, parameters, strict=True)):
+        raise Unconvertible("gradients reach the weights under its mask")
+    return any(gradient.any() for gradient in gradients)
 
 
-def _is_plain(layer: Any, x: Tensor, calls: list[_Call], output: Any) -> bool:
-    """Whether the call was the stock layer's, but for zeros in the weight."""
-    stock = stock_class(layer)
-    call, (usual,) = calls[0], _run(layer, x, stock.forward)[0]
-    raw = [p for p in layer.parameters() if p is not layer.bias]
-    arguments = [len(inspect.signature(kind.forward).parameters) for kind in (type(layer), stock)]
+def _acts_as_stock(layer: Any, input: Tensor, run: _Run) -> bool:
+    """Whether the run was the stock layer's, but for zeros in the weight."""
+    stock = layers.stock_class(layer)
+    weights = layers.weight_parameters(layer)
+    if len(run.calls) != 1 or len(weights) != 1 or _count_arguments(type(layer)) > _count_arguments(stock):
+        return False
+    (call,) = run.calls
+    (stock_call,) = _run(layer, input, stock.forward).calls
     return (
-        len(calls) == len(raw) == 1
-        and arguments[0] <= arguments[1]
-        and output is call.output
-        and output._version == 0
-        and call.options == usual.options
+        run.output is call.output
+        and run.output._version == 0
+        and call.options == stock_call.options
         and call.bias is layer.bias
-        and torch.equal(call.input, usual.input)
-        and raw[0].shape == call.weight.shape
-        and torch.equal(call.weight, raw[0].detach() * call.weight.detach().bool())
+        and torch.equal(call.input, stock_call.input)
+        and weights[0].shape == call.weight.shape
+        and torch.equal(call.weight, weights[0].detach() * call.weight.detach().bool())
     )
+
+
+def _count_arguments(kind: Any) -> int:
+    return len(inspect.signature(kind.forward).parameters)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fsconv.models import gene_net
-from fsconv.models.norm import ChannelsLastNorm1d, normalise_blocks
+from fsconv.models.norm import ChannelsLastNorm1d
 
 
 @pytest.mark.parametrize("batch, length", [(3, 7), (1, 7), (3, 1)])
@@ -17,7 +17,7 @@ def test_it_is_batch_norm_with_channels_innermost(batch, length):
 
 
 def test_a_last_batch_of_one_short_sequence_trains():
-    net = normalise_blocks(gene_net([9, 9, 9], size=64, width=0.1))
+    net = gene_net([9, 9, 9], size=64, width=0.1, norm=True)
     net(torch.randn(1, 4, 64)).sum().backward()
     assert [name for name, _ in net.features.named_children()][:3] == ["conv1", "conv1_norm", "conv2"]
     assert all(parameter.grad.isfinite().all() for parameter in net.parameters())

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from fsconv import Shape, models
+from fsconv.models.pooling import BinPool
 
 TALL, GAPPED = Shape.parse(".#.\n.##\n###\n##.\n.#."), Shape.parse("#.#.#####.#.#")
 SMALL = {
@@ -74,3 +75,19 @@ def test_bands_are_maxima_of_the_last_maps_mean_over_time():
 def test_bad_arguments_are_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.parametrize(("length", "bins"), [(8, 4), (31, 8), (5, 3), (7, 1), (6, 6)])
+def test_bins_are_those_of_torchs_adaptive_pools(length, bins):
+    x = torch.randint(3, (2, 3, length)).double().requires_grad_()  # with ties
+    for reduction, stock in (("mean", nn.AdaptiveAvgPool1d), ("max", nn.AdaptiveMaxPool1d)):
+        outputs = BinPool(bins, reduction)(x), stock(bins)(x)
+        torch.testing.assert_close(*[(y, torch.autograd.grad(y.exp().sum(), x)) for y in outputs])
+
+
+@pytest.mark.parametrize("name", ["banded birdsong", "binned gene"])
+def test_no_head_uses_an_adaptive_pool_which_a_gpu_refuses_in_deterministic_mode(name):
+    net = SMALL[name]()
+    with torch.profiler.profile() as profile:
+        net(torch.randn(2, *net.input_size)).sum().backward()
+    assert not [event.name for event in profile.events() if "adaptive" in event.name.lower()]

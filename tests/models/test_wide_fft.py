@@ -114,3 +114,15 @@ def test_threads_give_the_same_result_and_leave_the_thread_count_alone(monkeypat
             assert torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == 2
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("images", "response"), [(2, (7, 6)), (1, (4, 9)), (0, (4, 4))])
+def test_a_gradient_penalty_has_the_direct_layers_gradients(images, response):
+    tensors = problem(images, 2, 3, (3, 4), response)
+
+    def penalised(layer):
+        loss = layer(*tensors, 2).square().sum()
+        slopes = torch.autograd.grad(loss, tensors, create_graph=True)
+        return slopes, torch.autograd.grad(loss + sum(slope.square().sum() for slope in slopes), tensors)
+
+    torch.testing.assert_close(penalised(fft_conv_relu_pool), penalised(direct))

@@ -89,18 +89,12 @@ def layers(rank):
     )
 
 
-def normalised(net, every):
-    from fsconv.models.norm import normalise_blocks
-
-    return normalise_blocks(net, every)
-
-
 def birdsong(width=0.03, **options):
     return models.birdsong_net([CROSS] * 8, 3, size=(40, 9), width=width, **options)
 
 
 def gene():
-    return models.gene_net([Shape([-2, 0, 2])] * 3, size=330, width=0.03, bins=2)
+    return models.gene_net([Shape([-2, 0, 2])] * 3, size=330, width=0.03, bins=2, norm=True)
 
 
 # For each name: how to build the model, and the size of one input.
@@ -113,9 +107,9 @@ MODELS = {
     "layers-2d": (lambda: layers(2), (2, 6, 5)),
     "layers-3d": (lambda: layers(3), (2, 3, 4, 3)),
     "birdsong": (birdsong, (1, 40, 9)),
-    "birdsong-bands": (lambda: normalised(birdsong(bands=3, width=0.06), 2), (1, 40, 9)),
+    "birdsong-bands": (lambda: birdsong(bands=3, width=0.06, norm=True), (1, 40, 9)),
     "wingbeat": (lambda: models.wingbeat_net([CROSS] * 8, 3, 8, width=0.01, fused=False), (1, 8, 8)),
-    "gene": (lambda: normalised(gene(), 1), (4, 330)),
+    "gene": (gene, (4, 330)),
     "twin": (lambda: models.masked_twin(birdsong()), (1, 40, 9)),
     "wide": (lambda: models.wide_net(2, CROSS.dilate(6), 22, 2, hidden=4, second_conv=2), (3, 22, 22)),
 }

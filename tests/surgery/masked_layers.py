@@ -1,5 +1,7 @@
 """The ways in which models mask their convolutions."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -72,7 +74,7 @@ def skips_holes(layer):
     """A dense layer spreads a NaN over its whole frame, since 0 * NaN is NaN."""
     x = torch.zeros(1, layer.in_channels, 21, 21)
     x[..., 10, 10] = torch.nan
-    return not layer(x)[..., 8, 8].isnan().any()
+    return layer(x)[0, 0].isnan().sum() < math.prod(layer.kernel_size)
 
 
 def train(model, optimizer=None, steps=3):

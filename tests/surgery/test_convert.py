@@ -335,8 +335,9 @@ def test_to_dense_says_when_a_weight_cannot_stay_shared():
     model[1].weight = model[0].weight
     x = torch.randn(2, 2, 9)
     expected = model(x)
-    with pytest.warns(UserWarning, match="'1' no longer shares"):
-        assert_close(to_dense(model)(x), expected)
+    with pytest.raises(ValueError, match="'1' shares its weight"):
+        to_dense(model)
+    assert_close(to_dense(model.requires_grad_(False))(x), expected)
 
 
 def test_a_masked_twin_keeps_a_mask_that_differs_between_channels():
@@ -346,6 +347,9 @@ def test_a_masked_twin_keeps_a_mask_that_differs_between_channels():
     assert_close(train(fsconv.models.masked_twin(model)), train(model))
 
 
-def test_a_masked_twin_refuses_to_drop_a_forward():
-    with pytest.raises(TypeError, match="'conv' is a WideConv2d with its own forward"):
-        fsconv.models.masked_twin(fsconv.models.wide_net(2, 4, 16, 2))
+def test_a_wide_network_has_a_masked_twin_but_no_stock_form():
+    net, x = fsconv.models.wide_net(2, SHAPE.dilate(3), 16, 2, hidden=8), torch.randn(2, 3, 16, 16)
+    nn.init.normal_(net.conv.bias)
+    assert_close(fsconv.models.masked_twin(net)(x), net(x))
+    with pytest.raises(TypeError, match="no layer like WideConv2d"):
+        to_dense(net)

@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 # Pixels in a tile: a CPU wants it in cache, an accelerator wants few launches.
 _CPU_TILE = 1 << 18
@@ -131,11 +130,11 @@ def _bias_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, size: torch
     return result
 
 
-def _response_spectra(plan: _Plan, gradient: Tensor, positions: Tensor) -> Tensor:
-    """Undo the pool for one tile: the spectra of the gradient of its response."""
+def _unpool(plan: _Plan, gradient: Tensor, positions: Tensor) -> Tensor:
+    """The gradient of the response, (n, k, *plan.size), from that of its pooled maxima."""
     maps = gradient.new_zeros(*gradient.shape[:2], *plan.size)
     maps.flatten(2).scatter_(2, _places(plan, positions, plan.size[1]), gradient.flatten(2))
-    return torch.fft.rfft2(maps)
+    return maps
 
 
 def _weight_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, input: Tensor, like: Tensor) -> Tensor:
@@ -146,7 +145,7 @@ def _weight_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, input: Te
         # Each image of a tile has its own accumulator, which leaves one reduction for the very end.
         sums = spectra[0].new_zeros(len(spectra[0]), len(like[kernels]), *spectra[0].shape[1:])
         for images, spectrum in zip(plan.images, spectra, strict=True):
-            response = _response_spectra(plan, gradient[images, kernels], positions[images, kernels])
+            response = torch.fft.rfft2(_unpool(plan, gradient[images, kernels], positions[images, kernels]))
             sums[: len(spectrum)].addcmul_(response[:, :, None], spectrum[:, None])
         # `irfft2(total.conj())`, for only the rows that the kernels have.
         rows = torch.fft.fft(sums.sum(0), dim=-2)[..., : like.shape[2], :] / plan.size[0]
@@ -163,9 +162,26 @@ def _input_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, weight: Te
     for kernels in plan.kernels:
         filters = _conjugate_spectra(weight[kernels], plan.size).conj_physical_().transpose(0, 1)
         for images in plan.images:
-            response = _response_spectra(plan, gradient[images, kernels], positions[images, kernels])
+            response = torch.fft.rfft2(_unpool(plan, gradient[images, kernels], positions[images, kernels]))
             sums[images] += _mix(response, filters)
     return torch.fft.irfft2(sums, s=plan.size)[..., : like.shape[2], : like.shape[3]]
+
+
+def _differentiable_gradients(
+    plan: _Plan, gradient: Tensor, positions: Tensor, input: Tensor, weight: Tensor, bias_size: torch.Size
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of input, weight and bias by ops that autograd can follow. This holds whole responses."""
+    if len(input) == 0:
+        return torch.zeros_like(input), torch.zeros_like(weight), input.new_zeros(bias_size)
+    response = _unpool(plan, gradient, positions)
+    spectra = torch.fft.rfft2(response)
+    input_spectra = torch.einsum("nkyx,kcyx->ncyx", spectra, torch.fft.rfft2(weight, s=plan.size))
+    weight_spectra = torch.einsum("nkyx,ncyx->kcyx", spectra.conj(), torch.fft.rfft2(input, s=plan.size))
+    return (
+        torch.fft.irfft2(input_spectra, s=plan.size)[..., : input.shape[2], : input.shape[3]],
+        torch.fft.irfft2(weight_spectra, s=plan.size)[..., : weight.shape[2], : weight.shape[3]],
+        response.sum(0)[:, : bias_size[1], : bias_size[2]],
+    )
 
 
 class _FftConvReluPool(torch.autograd.Function):
@@ -177,14 +193,17 @@ class _FftConvReluPool(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, output, positions = ctx.saved_tensors
-        shared = _plan(input, weight, ctx.pool), gradient.where(output > 0, 0), positions
+        plan = _plan(input, weight, ctx.pool)
+        gradient = gradient.where(output > 0, 0)
+        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        if torch.is_grad_enabled():  # create_graph=True
+            return *_differentiable_gradients(plan, gradient, positions, input, weight, ctx.bias_size), None
         return (
-            _input_gradient(*shared, weight, input) if ctx.needs_input_grad[0] else None,
-            _weight_gradient(*shared, input, weight) if ctx.needs_input_grad[1] else None,
-            _bias_gradient(*shared, ctx.bias_size) if ctx.needs_input_grad[2] else None,
+            _input_gradient(plan, gradient, positions, weight, input) if needs_input else None,
+            _weight_gradient(plan, gradient, positions, input, weight) if needs_weight else None,
+            _bias_gradient(plan, gradient, positions, ctx.bias_size) if needs_bias else None,
             None,
         )
 

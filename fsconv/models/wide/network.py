@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from fsconv.models.wide.fft import fft_conv_relu_pool
 from fsconv.models.wide.pretrain import Kernels
-from fsconv.modules import ShapedLayer
+from fsconv.modules import as_shape
 from fsconv.shape import Shape, per_axis
+from fsconv.state import ShapeMixin
 
 # SGD's step on a dense layer grows with its number of inputs, and at the paper's 204,800 it diverges.
 # Features are scaled down so that the head sees the energy of at most this many.
@@ -22,14 +23,20 @@ _SECOND_KERNEL, _SECOND_POOL = 4, 2
 _DIRECT_FRAME, _DIRECT_RESPONSE = 128, 1 << 23
 
 
-class WideConv2d(ShapedLayer):
+class WideConv2d(ShapeMixin):
     """A valid convolution, an untied bias, ReLU and a max-pool: (N, C, H, W) to (N, K, *output_size).
 
-    `weight` is (K, C, taps). `bias` has a value for each kernel and position, which fixes the input's size.
-    """
+    Args:
+        in_channels: C.
+        out_channels: K, the number of kernels.
+        kernel_size: A 2D `Shape`, or an int or tuple for the full box.
+        input_size: (H, W). The bias has a value for each position, which fixes the input's size.
+        pool: The side of the max-pool.
 
-    rank = 2
-    bias: nn.Parameter
+    Attributes:
+        weight: (K, C, taps).
+        bias: (K, H - frame height + 1, W - frame width + 1).
+    """
 
     def __init__(
         self,
@@ -41,21 +48,28 @@ class WideConv2d(ShapedLayer):
     ) -> None:
         if min(in_channels, out_channels, pool) < 1:
             raise ValueError("the numbers of channels and kernels, and the pool, must be at least 1")
-        super().__init__(in_channels, out_channels, kernel_size, bias=False)
-        self.pool, self.input_size = pool, per_axis(input_size, 2, "input_size", minimum=1)
-        response = [side - reach + 1 for side, reach in zip(self.input_size, self.kernel_size, strict=True)]
+        super().__init__()
+        self.shape = as_shape(kernel_size, 2)
+        if self.shape.ndim != 2:
+            raise ValueError(f"a wide layer needs a 2D shape; got a {self.shape.ndim}D shape")
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.pool = pool
+        self.input_size = per_axis(input_size, 2, "input_size", minimum=1)
+        response = [side - frame + 1 for side, frame in zip(self.input_size, self.kernel_size, strict=True)]
         if min(response) < pool:
             raise ValueError(
                 f"an input of {self.input_size} is too small for kernels of {self.kernel_size} "
                 f"and a pool of {pool}"
             )
         self.output_size = tuple(side // pool for side in response)
-        self.bias = nn.Parameter(torch.zeros(out_channels, *response))
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels, len(self.shape)))
+        self.bias = nn.Parameter(torch.empty(out_channels, *response))
+        self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.kaiming_normal_(self.weight, nonlinearity="relu")
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        nn.init.zeros_(self.bias)
 
     @torch.no_grad()
     def load_kernels(self, kernels: Kernels) -> None:
@@ -74,17 +88,23 @@ class WideConv2d(ShapedLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.shape.to_dense(self.weight)
-        small = (
+        is_small = (
             math.prod(self.kernel_size) <= _DIRECT_FRAME
             and len(input) * self.bias.numel() <= _DIRECT_RESPONSE
         )
-        if not small or input.shape[1:] != (self.in_channels, *self.input_size):  # which the call refuses
+        # An input of the wrong size goes to the FFT function too, which says what is wrong with it.
+        if not is_small or input.shape[1:] != (self.in_channels, *self.input_size):
             return fft_conv_relu_pool(input, weight, self.bias, self.pool)
-        input, bias = (t.contiguous(memory_format=torch.channels_last) for t in (input, self.bias[None]))
-        return F.max_pool2d(F.conv2d(input, weight).add_(bias), self.pool).relu().contiguous()
+        input = input.contiguous(memory_format=torch.channels_last)
+        bias = self.bias[None].contiguous(memory_format=torch.channels_last)
+        response = F.conv2d(input, weight).add_(bias)
+        return F.max_pool2d(response, self.pool).relu().contiguous()
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, input_size={self.input_size}, pool={self.pool}"
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"taps={len(self.shape)}, input_size={self.input_size}, pool={self.pool}"
+        )
 
 
 class _Features(nn.Module):
@@ -116,11 +136,17 @@ def wide_net(
 ) -> WideNet:
     """A wide single-layer network, from images (N, channels, *input_size) to logits (N, classes).
 
-    kernels: a number of random kernels, or pre-trained ones.
-    kernel_size: a box or any Shape; by default that of the pre-trained kernels, or else 32.
-    second_conv: the number of 4x4 kernels in a second convolution with a 2x2 pool (the paper: 256), or 0.
-    dropout: on the hidden units.
-    frozen: train everything but the wide kernels; `net.requires_grad_()` releases them for fine-tuning.
+    Args:
+        kernels: A number of random kernels, or pre-trained ones.
+        kernel_size: A box or any 2D `Shape`; by default that of the pre-trained kernels, or else 32.
+        input_size: The height and width of an image.
+        pool: The side of the max-pool.
+        classes: The number of logits.
+        channels: The channels of an image.
+        hidden: The units of the dense layer.
+        second_conv: The number of 4x4 kernels in a second convolution with a 2x2 pool (the paper: 256), or 0.
+        dropout: The rate of the dropout on the hidden units.
+        frozen: Trains everything but the wide kernels; `net.requires_grad_()` releases them for fine-tuning.
     """
     pretrained = kernels if isinstance(kernels, Kernels) else None
     width = len(kernels) if isinstance(kernels, Kernels) else kernels

@@ -39,12 +39,11 @@ class Birdsong(SoundPreset):
 
     def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
         from fsconv.models import birdsong_net
-        from fsconv.models.norm import normalise_blocks
 
         arguments = shapes, outputs, self.size, self.width, self.dropout
         if self.head == "dense":
             return birdsong_net(*arguments)
-        return normalise_blocks(birdsong_net(*arguments, bands=BANDS), every=2)
+        return birdsong_net(*arguments, bands=BANDS, norm=True)
 
     def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Half of the birds also move further away: their song sinks into fresh noise."""

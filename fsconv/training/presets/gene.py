@@ -113,10 +113,10 @@ class Gene(Preset):
 
     def build(self, shapes: Sequence[Shape], outputs: int, member: int) -> nn.Module:
         from fsconv.models import gene_net
-        from fsconv.models.norm import normalise_blocks
 
-        net = gene_net(shapes, outputs, self.bases, self.width, self.dropout, bins=self.bins or None)
-        return normalise_blocks(net) if self.norm else net
+        return gene_net(
+            shapes, outputs, self.bases, self.width, self.dropout, bins=self.bins or None, norm=self.norm
+        )
 
     def logits(self, net: nn.Module, inputs: Tensor) -> Tensor:
         if not self.state["both_strands"]:

@@ -1,0 +1,57 @@
+"""Calls of torch's convolution functions: catching them, and reading their arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fsconv.functional import CONV, CONV_TRANSPOSE, STOCK_CONV, STOCK_TRANSPOSE
+from fsconv.shape import Ints, per_axis
+
+SHAPED_FUNCTION: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
+    **{STOCK_CONV[rank]: CONV[rank] for rank in CONV},
+    **{STOCK_TRANSPOSE[rank]: CONV_TRANSPOSE[rank] for rank in CONV},
+}
+
+_OPTION_NAMES = ("stride", "padding", "dilation", "groups")
+_TRANSPOSED_OPTION_NAMES = ("stride", "padding", "output_padding", "groups", "dilation")
+
+
+class Interception(TorchFunctionMode):
+    """Hands each call of torch's convolution functions to `handler(function, *args, **kwargs)`."""
+
+    def __init__(self, handler: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in SHAPED_FUNCTION:
+            return self.handler(func, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+class CallOptions(NamedTuple):
+    """The arguments of a convolution that follow its bias, with one entry for each axis."""
+
+    stride: Ints
+    padding: Ints | str
+    dilation: Ints
+    output_padding: Ints
+    groups: int
+    transposed: bool
+
+
+def read_options(rank: int, transposed: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallOptions:
+    """Names the arguments that followed the bias in a call, and fills in torch's defaults."""
+    names = _TRANSPOSED_OPTION_NAMES if transposed else _OPTION_NAMES
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    padding = given.get("padding", 0)
+    return CallOptions(
+        stride=per_axis(given.get("stride", 1), rank, "stride", minimum=1),
+        padding=padding if isinstance(padding, str) else per_axis(padding, rank, "padding", minimum=0),
+        dilation=per_axis(given.get("dilation", 1), rank, "dilation", minimum=1),
+        output_padding=per_axis(given.get("output_padding", 0), rank, "output_padding", minimum=0),
+        groups=given.get("groups", 1),
+        transposed=transposed,
+    )
