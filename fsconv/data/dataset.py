@@ -17,6 +17,7 @@ from fsconv.data.omissions import Omission
 
 # softmax: one class of many. logit: one score, for the second of two classes. multilabel: a score a class.
 Output = Literal["softmax", "logit", "multilabel"]
+UNNAMED_GROUP = "#"  # with a number, the group of a segment that was given none
 
 
 def digest_of(array: np.ndarray) -> bytes:
@@ -120,7 +121,7 @@ class Dataset:
         segment = Segment(
             name,
             (labels,) if isinstance(labels, str) else tuple(labels),
-            f"#{len(self.segments)}" if group is None else group,
+            f"{UNNAMED_GROUP}{len(self.segments)}" if group is None else group,
             path,
             columns or {},
             info,

@@ -123,7 +123,7 @@ class Shaping:
 class Run:
     """Options of every command that reads labelled data."""
 
-    group: str | None = option(None, "what a split keeps together as well: a column's name, folder or file")
+    group: str | None = option(None, "what a split keeps together: a column's name, folder or file")
     seed: int = option(0, "seed of the splits, the weights and the batches", low=0, high=2**31)
     device: str | None = option(None, "cpu, cuda or cuda:N; by default a GPU where there is one")
     cache: str | None = option(None, "folder for the temporary on-disk cache; by default beside --out")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from fsconv.data.dataset import Dataset, Segment
+from fsconv.data.dataset import UNNAMED_GROUP, Dataset, Segment
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import aligned, counted, shortened
 
@@ -16,12 +16,17 @@ def summarise(data: Dataset, unit: str, held_out: Sequence[Segment] = ()) -> dic
     """The tables, classes, groups and omissions of `data`, ready for JSON. `unit` names a segment."""
     totals, held = _class_counts(data.segments), _class_counts(held_out)
     group_sizes = Counter(segment.group for segment in data.segments)
+    members = {segment.group: segment.name for segment in data.segments}
+    largest = [
+        (members[group] if group.startswith(UNNAMED_GROUP) else group, size)
+        for group, size in group_sizes.most_common(3)
+    ]
     return {
         "unit": unit,
         "tables": list(dict.fromkeys(map(str, data.tables))),
         "classes": {name: {"count": totals[name], "held_out": held[name]} for name in data.classes},
         "background": {"count": totals[None], "held_out": held[None]},
-        "groups": {"count": len(group_sizes), "largest": group_sizes.most_common(3)},
+        "groups": {"count": len(group_sizes), "largest": largest},
         "omissions": [asdict(omission) for omission in data.omissions],
     }
 
@@ -42,7 +47,6 @@ def describe(summary: Mapping[str, Any], notes: Sequence[str]) -> str:
     for name, counts in classes:
         held_out = f", {counts['held_out'] or 'none'} of them held out" if any_held_out else ""
         class_lines.append(f"{name}: {counted(counts['count'], unit)}{held_out}")
-    # A segment that is a group of its own has a number for a name, which would tell the user nothing.
     largest = ", ".join(f"{name} ({counted(size, unit)})" for name, size in groups["largest"] if size > 1)
     sizes = f"the largest: {largest}" if largest else f"each of one {unit}"
     sections = {
