@@ -134,7 +134,9 @@ class TrainingSet:
         shapes = [Shape.box(plan.box)] * preset.layers if plan.box else []
         if plan.filter == "shaped":
             shapes = list(self.design(plan).shapes)
-        return Model(preset, data.classes, data.output, shapes, [], self.corpus.device)
+        return Model(
+            preset, data.classes, data.output, shapes, [], self.corpus.device, precision=plan.recipe.precision
+        )
 
     def key(self, plan: Plan, *more: Any) -> str:
         """A name for all that decides what `plan` learns here, so that stale work is never taken up."""

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,16 +16,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from fsconv.data.dataset import Output, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.progress import progress, say
-from fsconv.training import store
+from fsconv.training import steps, store
 from fsconv.training.batches import Sampler, Windows
 from fsconv.training.model import Model
 from fsconv.training.options import Recipe
-from fsconv.training.processes import from_first, world
+from fsconv.training.processes import copy_from_first, from_first, sum_over_processes, world
 from fsconv.training.splits import hold_out
 
 CHECKPOINT_SECONDS = 60.0
@@ -124,10 +123,11 @@ class Trainer:
         if at.phase:
             self.net.requires_grad_(True)
         self._make_optimizer(moments)
-        self.runner = DistributedDataParallel(self.net) if self.processes > 1 else self.net
-        steps = self.sampler.steps
-        done = at.epoch * steps + at.step
-        with progress(None, title, total=epochs * steps, initial=done, unit="batch") as bar:
+        copy_from_first([*self.net.parameters(), *self.net.buffers()])
+        self.trained = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
+        self.gradients = steps.Replayed(self._loss_and_gradients, steps.graphs_for(self.model.device))
+        done = at.epoch * self.sampler.steps + at.step
+        with progress(None, title, total=epochs * self.sampler.steps, initial=done, unit="batch") as bar:
             while at.epoch < epochs and not at.diverged and not 0 < recipe.patience <= at.stale:
                 start = time.perf_counter()
                 loss = self._epoch(epochs, bar)
@@ -141,7 +141,7 @@ class Trainer:
                     row |= watcher(len(at.history))
                 figures = ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in row.items() if k != "epoch")
                 say(f"{title}: epoch {row['epoch']}, {figures}")
-        del self.runner
+        del self.gradients
 
     def _make_optimizer(self, moments: store.Tensors) -> None:
         recipe = self.recipe
@@ -173,14 +173,14 @@ class Trainer:
 
     def _epoch(self, epochs: int, bar: Any) -> float:
         """Finish the current epoch; return its mean loss."""
-        at, size, steps = self.at, self.recipe.batch, self.sampler.steps
+        at, size, count = self.at, self.recipe.batch, self.sampler.steps
         order = self.sampler.order(self._generator(1, len(at.history)))
         total = torch.tensor(at.loss, device=self.model.device)  # stays there: reading it would stall a GPU
         self.net.train()
-        while at.step < steps:
+        while at.step < count:
             rng = self._generator(2, len(at.history), at.step, self.rank)
             batch = order[at.step * size : (at.step + 1) * size]
-            total += self._step(batch, self._rate(at.epoch * steps + at.step, epochs * steps), rng)
+            total += self._step(batch, self._rate(at.epoch * count + at.step, epochs * count), rng)
             at.step += 1
             bar.update()
             if self.stop_asked or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
@@ -188,30 +188,35 @@ class Trainer:
                 self.save()
                 if self.stop_asked:
                     raise KeyboardInterrupt
-        if self.processes > 1:
-            torch.distributed.all_reduce(total)
+        sum_over_processes([total])
+        copy_from_first(list(self.net.buffers()))  # each process has its own running statistics
         return total.item() / self.processes / len(order)
 
     def _step(self, batch: np.ndarray, rate: float, rng: np.random.Generator) -> Tensor:
         """One update from the windows `batch`, of which this process takes its share."""
-        model, optimizer, net = self.model, self.optimizer, self.runner
+        optimizer = self.optimizer
         assert optimizer is not None
-        mine, weight = batch[self.rank :: self.processes], float(self.processes)  # DDP takes the mean
-        if not len(mine):
-            mine, weight = batch[:1], 0.0  # every process must take part in the reduction
-        parts = np.array_split(mine, math.ceil(len(mine) / self.recipe.micro_batch))
         optimizer.zero_grad()
-        total = torch.zeros((), device=model.device)
-        for part in parts:
-            inputs, targets = self._batch(part, rng)
-            with (
-                net.no_sync()
-                if isinstance(net, DistributedDataParallel) and part is not parts[-1]
-                else nullcontext()
-            ):
-                loss = loss_sum(net(inputs), targets, model.output, self.recipe.smoothing) * weight
-                (loss / len(batch)).backward()
-            total += loss.detach()
+        share = batch[self.rank :: self.processes]
+        micro_batches = math.ceil(len(share) / self.recipe.micro_batch)
+        total = torch.zeros((), device=self.model.device)
+        for part in np.array_split(share, micro_batches) if micro_batches else ():
+            scale = torch.tensor(1 / len(batch))
+            on_device = [
+                steps.to_device(t, self.model.device) for t in (*self._batch(part, batch, rng), scale)
+            ]
+            loss, *gradients = self.gradients(*on_device)
+            total += loss * self.processes  # so that one process's total stands for all in a checkpoint
+            for parameter, gradient in zip(self.trained, gradients, strict=True):
+                if parameter.grad is not None:
+                    parameter.grad += gradient
+                elif micro_batches > 1 and self.gradients.recorder:
+                    parameter.grad = gradient.clone()  # the next replay overwrites it
+                else:
+                    parameter.grad = gradient
+        for parameter in self.trained if not micro_batches else ():
+            parameter.grad = torch.zeros_like(parameter)  # a process without windows still joins the sum
+        sum_over_processes([parameter.grad for parameter in self.trained if parameter.grad is not None])
         for p in self.penalised:
             p.grad.add_(p.detach().sign(), alpha=self.recipe.l1)  # type: ignore[union-attr]
         for group in optimizer.param_groups:
@@ -219,12 +224,33 @@ class Trainer:
         optimizer.step()
         return total
 
-    def _batch(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _loss_and_gradients(self, inputs: Tensor, targets: Tensor, scale: Tensor) -> list[Tensor]:
+        """The summed loss, and the gradients of `scale` times that, in the strides that the optimiser needs."""
+        with steps.autocast(self.model.device, self.model.precision):
+            logits = self.net(inputs)
+        loss = loss_sum(logits.float(), targets, self.model.output, self.recipe.smoothing)
+        results = [loss.detach()]
+        for parameter, gradient in zip(
+            self.trained, torch.autograd.grad(loss * scale, self.trained), strict=True
+        ):
+            if gradient.stride() != parameter.stride():
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            results.append(gradient)
+        return results
+
+    def _batch(self, part: np.ndarray, batch: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """The augmented inputs and targets of the windows `part` of `batch`, on the CPU."""
         model, preset = self.model, self.model.preset
+        indices = list(part)
+        if len(part) == 1 and len(batch) > 1:  # an augmentation that mixes windows needs a second one
+            indices.append(rng.choice(batch))
         windows = self.sampler.windows.pick(indices)
-        inputs = model.inputs([preset.example(segment, at, rng) for segment, at in windows])
+        inputs = torch.from_numpy(
+            preset.collate([preset.example(segment, at, rng) for segment, at in windows])
+        )
         targets = torch.from_numpy(preset.targets(windows, model.classes, model.output))
-        return preset.augment(inputs, targets.to(model.device, non_blocking=True), rng)
+        inputs, targets = preset.augment(inputs, targets, rng)
+        return inputs[: len(part)], targets[: len(part)]
 
     def _validate(self) -> float:
         """The validation loss; the best weights so far are kept."""

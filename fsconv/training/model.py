@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch import Tensor, nn
 from fsconv.data.dataset import Output
 from fsconv.data.errors import InputError
 from fsconv.shape import Shape
-from fsconv.training import store
-from fsconv.training.options import checked, flag, options
+from fsconv.training import steps, store
+from fsconv.training.options import Precision, checked, flag, options
 from fsconv.training.preset import Preset, Window
 from fsconv.training.presets import preset_class
 from fsconv.training.processes import choose_device
@@ -30,6 +31,14 @@ def probabilities(logits: Tensor, output: Output) -> Tensor:
     if output == "softmax":
         return logits.softmax(1)
     return (torch.cat([-logits, logits], 1) if output == "logit" else logits).sigmoid()
+
+
+def _score(
+    preset: Preset, nets: list[nn.Module], output: Output, precision: Precision, inputs: Tensor
+) -> list[Tensor]:
+    with torch.no_grad(), steps.autocast(inputs.device, precision):
+        logits = [preset.logits(net, inputs).float() for net in nets]
+    return [torch.stack([probabilities(each, output) for each in logits])]
 
 
 def combine(scores: np.ndarray, how: str, output: Output) -> np.ndarray:
@@ -59,6 +68,8 @@ class Model:
     device: torch.device
     combine: str = "average"
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained, and how well it did
+    precision: Precision = "auto"
+    _scorer: tuple[list[nn.Module], steps.Replayed] | None = field(default=None, init=False, repr=False)
 
     def build(self, member: int) -> nn.Module:
         outputs = 1 if self.output == "logit" else len(self.classes)
@@ -71,14 +82,18 @@ class Model:
         return self.classes[scores.argmax()]
 
     def inputs(self, examples: Sequence[np.ndarray]) -> Tensor:
-        return torch.from_numpy(self.preset.collate(examples)).to(self.device, non_blocking=True)
+        return steps.to_device(torch.from_numpy(self.preset.collate(examples)), self.device)
 
     def member_scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
         """Probabilities (members, N, classes) of one batch."""
-        inputs = self.inputs(examples)
-        with torch.no_grad():
-            logits = [self.preset.logits(net.eval() if net.training else net, inputs) for net in self.nets]
-            return torch.stack([probabilities(each.float(), self.output) for each in logits]).cpu().numpy()
+        if self._scorer is None or self._scorer[0] != self.nets:
+            step = partial(_score, self.preset, list(self.nets), self.output, self.precision)
+            self._scorer = list(self.nets), steps.Replayed(step, steps.graphs_for(self.device))
+        for net in self.nets:
+            if net.training:
+                net.eval()
+        (scores,) = self._scorer[1](self.inputs(examples))
+        return scores.to("cpu", copy=True).numpy()
 
     def scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
         """Probabilities (N, classes) of one batch."""

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from fsconv.data.errors import InputError
 
+Precision = Literal["auto", "float32", "bfloat16"]
 Stage = Literal["read", "fit", "net", "predict"]
 T = TypeVar("T")
 
@@ -110,6 +111,7 @@ class Recipe:
     validation: float = option(
         0.15, "share of the training groups that --patience watches", low=0.01, high=0.5
     )
+    precision: Precision = option("auto", "float32, bfloat16, or auto: bfloat16 on a GPU that has it")
     finetune: int = option(0, "further epochs with frozen weights released", low=0)
     finetune_lr: float = option(0.1, "their learning rate, as a share of --lr", low=0)
 
@@ -148,6 +150,7 @@ class Evaluation(Run):
 @dataclass(frozen=True)
 class Prediction:
     combine: Literal["average", "vote"] = option("average", "how an ensemble decides: average or vote")
+    precision: Precision = option("auto", "float32, bfloat16, or auto: bfloat16 on a GPU that has it")
     device: str | None = option(None, "cpu, cuda or cuda:N; by default a GPU where there is one")
     quiet: bool = option(False, "no progress bars or status lines")
 

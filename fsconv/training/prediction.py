@@ -53,7 +53,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     if suffix(out) != out.suffix.lower():
         raise InputError(f"the table is written as plain text; leave out the {out.suffix}", out)
     loaded = load_model(model, run.device, **options)
-    loaded.combine = run.combine
+    loaded.combine, loaded.precision = run.combine, run.precision
     loaded.preset.check_output(out)
     header = loaded.preset.header(loaded)
 
@@ -64,7 +64,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     table_name, omissions_name = outputs.names
     files = _inputs(given, loaded.preset.suffixes, outputs)
     stamps = [stamp(path) for path in named if path.is_file()]
-    settings = __version__, stamps, run.combine, repr(sorted(options.items()))
+    settings = __version__, stamps, run.combine, run.precision, repr(sorted(options.items()))
 
     start = time.perf_counter()
     with quietly(run.quiet), Journal(outputs.folder / table_name, settings, files) as journal:

@@ -118,7 +118,7 @@ class Preset:
         return np.array([[name in s.labels for name in classes] for s, _ in windows], np.float32)
 
     def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Alter a training batch on its device. Targets (N, classes) may become soft."""
+        """Alter a training batch, on the CPU. Targets (N, classes) may become soft."""
         return inputs, targets
 
     def pool(self, scores: np.ndarray, output: Output) -> np.ndarray:

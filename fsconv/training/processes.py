@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -50,3 +50,17 @@ def from_first(compute: Callable[[], T]) -> T:
     if size > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def copy_from_first(tensors: Sequence[torch.Tensor]) -> None:
+    """Give every process the first one's values."""
+    if world()[1] > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor.detach(), 0)
+
+
+def sum_over_processes(tensors: Sequence[torch.Tensor]) -> None:
+    """In place. This stands in for DistributedDataParallel, whose hooks a CUDA graph would have to record."""
+    if world()[1] > 1:
+        for pending in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+            pending.wait()

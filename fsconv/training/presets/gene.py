@@ -122,7 +122,7 @@ class Gene(Preset):
         if not self.state["both_strands"]:
             return net(inputs)
         mirrored = inputs.flip(1, 2)  # the channels ACGT, reversed, are their complements
-        return (net(inputs) + net(mirrored)) / 2
+        return (net(inputs).float() + net(mirrored).float()) / 2
 
     def windows(self, segment: Segment, training: bool) -> Sequence[int]:
         return window_starts(len(segment.data), self.bases)
