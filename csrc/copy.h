@@ -99,6 +99,11 @@ struct Copier {
         Index i = 0;
         if constexpr (std::is_same_v<In, float> && std::is_same_v<Out, float>) {
           for (; i + kLanes <= inner.size; i += kLanes) store(to + i, load(from + i));
+        } else if constexpr (std::is_same_v<In, float> && std::is_same_v<To, BFloat16>) {
+          for (; i + kLanes <= inner.size; i += kLanes) {
+            const HalfVec items = To::narrow_vector(load(from + i));
+            std::memcpy(to + i, &items, sizeof items);
+          }
         }
         for (; i + 4 <= inner.size; i += 4) write4(to + i, read4(from + i));
         if (i < inner.size) write4(to + inner.size - 4, read4(from + inner.size - 4));

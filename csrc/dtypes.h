@@ -8,6 +8,7 @@
 FSCONV_TARGET_BEGIN
 
 typedef std::uint16_t Half4 __attribute__((vector_size(8)));
+typedef std::uint16_t HalfVec __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Byte4 __attribute__((vector_size(4)));
 
 struct Float32 {
@@ -27,11 +28,16 @@ struct BFloat16 {
   static FSCONV_INLINE Float4 widen(Half4 items) {
     return (Float4)(__builtin_convertvector(items, Uint4) << 16);
   }
-  static FSCONV_INLINE Half4 narrow(Float4 values) {
-    const Uint4 bits = (Uint4)values;
-    const Uint4 is_odd = (bits >> 16) & 1;
-    const Uint4 rounded = (bits + 0x7fff + is_odd) >> 16;
-    return __builtin_convertvector(values == values ? rounded : Uint4{} + kNan, Half4);
+  static FSCONV_INLINE Half4 narrow(Float4 values) { return round<Uint4, Half4>(values); }
+  static FSCONV_INLINE HalfVec narrow_vector(Vec values) { return round<UintVec, HalfVec>(values); }
+
+ private:
+  template <class Uints, class Halves, class Floats>
+  static FSCONV_INLINE Halves round(Floats values) {
+    const Uints bits = (Uints)values;
+    const Uints is_odd = (bits >> 16) & 1;
+    const Uints rounded = (bits + 0x7fff + is_odd) >> 16;
+    return __builtin_convertvector(values == values ? rounded : Uints{} + kNan, Halves);
   }
 };
 

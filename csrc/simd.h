@@ -17,6 +17,7 @@ constexpr int kAccumulators = FSCONV_REGISTERS * 3 / 4;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes), may_alias));
+typedef std::uint32_t UintVec __attribute__((vector_size(4 * kLanes)));
 
 // Four lanes, which every instruction set has.
 typedef float Float4 __attribute__((vector_size(16)));
