@@ -1,6 +1,7 @@
 """Each C++ kernel, forced, on each instruction set; the choice among them; and their threads."""
 
 import math
+import platform
 import subprocess
 import sys
 from collections import Counter
@@ -101,6 +102,13 @@ def test_the_bfloat16_gemm_is_exact(instruction_set):
         assert ran["forward"] == ran["input_grad"] == "gemm_bf16"
 
     check()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="reads x86 flags")
+def test_the_bfloat16_gemm_is_found_where_linux_lists_its_instruction(instruction_set):
+    words = Path("/proc/cpuinfo").read_text().split()
+    is_listed = "AuthenticAMD" in words and "avx512_bf16" in words
+    assert cpu.has_bf16_dot() == (is_listed and instruction_set == "avx512")
 
 
 def test_the_planar_kernel_is_exact(instruction_set):
