@@ -33,20 +33,20 @@ KERNELS: tuple[str, ...] = _C.KERNELS
 # A choice as the C++ gives it: the kernel's index in KERNELS, and the rows and columns of its tile.
 _NativeChoice = tuple[int, int, int]
 
-# What a tile holds. Its rows or its columns count vectors, and `*_lanes` is that count in single values.
+# For each kernel: what the rows of its tile are, what its columns are, and which of them come in vectors.
 _CONVOLUTION_TILES = {
-    "gemm": "{rows} pixels x {column_lanes} channels",
-    "gemm_bf16": "{rows} pixels x {column_lanes} channels",
-    "gemm_grouped": "{rows} pixels x {column_lanes} groups",
-    "gemm_dot": "{rows} pixels x {columns} channels",
-    "planar": "{row_lanes} pixels x {columns} channels",
+    "gemm": ("pixel", "channel", "columns"),
+    "gemm_bf16": ("pixel", "channel", "columns"),
+    "gemm_grouped": ("pixel", "group", "columns"),
+    "gemm_dot": ("pixel", "channel", "neither"),
+    "planar": ("pixel", "channel", "rows"),
 }
 _GRADIENT_TILES = {
-    "gemm": "{rows} input channels x {column_lanes} output channels",
-    "gemm_grouped": "{rows} input channels x {column_lanes} groups",
-    "gemm_dot": "{row_lanes} input channels x {columns} output channels",
-    "planar": "{rows} weights x {columns} output channels",
-    "sparse": "{rows} taps x {column_lanes} input channels",
+    "gemm": ("input channel", "output channel", "columns"),
+    "gemm_grouped": ("input channel", "group", "columns"),
+    "gemm_dot": ("input channel", "output channel", "rows"),
+    "planar": ("weight", "output channel", "neither"),
+    "sparse": ("tap", "input channel", "columns"),
 }
 
 _log: list[tuple[str, KernelChoice]] | None = None  # set by `record_kernels`
@@ -141,12 +141,17 @@ def _record(name: str, choice: _NativeChoice) -> None:
 def _describe(name: str, choice: _NativeChoice) -> KernelChoice:
     index, rows, columns = choice
     kernel = KERNELS[index]
-    lanes = _C.lanes()
     tiles = _GRADIENT_TILES if name in ("weight_grad", "backward_pool") else _CONVOLUTION_TILES
-    tile = tiles[kernel].format(
-        rows=rows, columns=columns, row_lanes=rows * lanes, column_lanes=columns * lanes
-    )
-    return KernelChoice(kernel, tile)
+    row_unit, column_unit, in_vectors = tiles[kernel]
+    if in_vectors == "rows":
+        rows *= _C.lanes()
+    elif in_vectors == "columns":
+        columns *= _C.lanes()
+    return KernelChoice(kernel, f"{_counted(rows, row_unit)} x {_counted(columns, column_unit)}")
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"1 {unit}" if count == 1 else f"{count} {unit}s"
 
 
 @lru_cache(maxsize=1024)
