@@ -13,7 +13,7 @@ from scipy import ndimage, signal
 from sklearn.linear_model import lars_path
 
 import fsconv
-from fsconv.shaping.layers import Stage
+from fsconv.shaping.layers import DesignState
 
 
 def report(benchmark, race, name, ours, peers):
@@ -40,10 +40,10 @@ def explicit_design(corr, dfmax=9):
 
     It gets the easier problem: one column for each pair of mirrored lags, and no more steps than it needs.
     """
-    stage, shapes, solving = Stage.start(corr), [], 0
+    stage, shapes, solving = DesignState.start(corr), [], 0
     for layer in range(8):
         stage = stage.pooled((2, 2)) if layer in (2, 4, 6) else stage
-        target, reached, r = stage.target[0, 0], stage.reached[0, 0], stage.radius[0]
+        target, reached, r = stage.target[0, 0], stage.response[0, 0], stage.radius[0]
         moved = np.lib.stride_tricks.sliding_window_view(np.pad(reached, r), reached.shape)
         lags = np.argwhere(stage.known)[target.size // 2 :] - r
         X = moved[r - lags[:, 0], r - lags[:, 1]].reshape(len(lags), -1)
@@ -55,7 +55,7 @@ def explicit_design(corr, dfmax=9):
         live = abs(path[1:]) > 1e-14
         knot = np.r_[np.flatnonzero((live[:, :-1] | live[:, 1:]).sum(0) > dfmax // 2), -1][0]
         shapes.append({(0, 0)} | {tuple(sign * lag) for lag in lags[1:][live[:, knot]] for sign in (1, -1)})
-        stage = replace(stage, reached=(path[:, knot] @ X).reshape(stage.reached.shape))
+        stage = replace(stage, response=(path[:, knot] @ X).reshape(stage.response.shape))
     return shapes, solving
 
 

@@ -28,9 +28,15 @@ FORMAT_VERSION = 1
 class Shape:
     """An immutable list of taps, in the order given, and their frame.
 
-    `offsets` count from the origin, and are plain ints in 1D. The frame is by default the bounding box of
-    the taps and the origin. A `kernel_size` names another frame, in which `origin` is the index of offset 0;
-    without `origin` that frame is centred the way torch centres a kernel.
+    A tap is a position at which a filter has a weight. The frame is the box that a dense kernel would need
+    to hold the taps, and its other cells are holes.
+
+    Args:
+        offsets: For each tap, its distance from the origin along each of 1 to 3 axes: a list, array or
+            tensor of (taps, axes), or plain ints in 1D.
+        kernel_size: The size of the frame. By default it is the bounding box of the taps and the origin.
+        origin: The index of offset 0 in a frame that is given. By default it is centred as torch centres a
+            kernel.
     """
 
     offsets: tuple[Ints, ...]
@@ -49,23 +55,28 @@ class Shape:
     ) -> None:
         taps = _read_offsets(offsets)
         rank = len(taps[0])
-        axes = list(zip(*taps, strict=True))
+        # The bounding box of the taps and the origin.
+        lowest = [min(0, *coordinates) for coordinates in zip(*taps, strict=True)]
+        highest = [max(0, *coordinates) for coordinates in zip(*taps, strict=True)]
         if kernel_size is None:
             if origin is not None:
                 raise ValueError("origin is an index into the frame, so it needs kernel_size")
-            at = tuple(-min(0, *axis) for axis in axes)
-            frame = tuple(max(0, *axis) + o + 1 for axis, o in zip(axes, at, strict=True))
+            frame = tuple(high - low + 1 for low, high in zip(lowest, highest, strict=True))
+            origin_index = tuple(-low for low in lowest)
         else:
             frame = per_axis(kernel_size, rank, "kernel_size", minimum=1)
-            at = _centre(frame) if origin is None else per_axis(origin, rank, "origin", minimum=0)
+            origin_index = _centre(frame) if origin is None else per_axis(origin, rank, "origin", minimum=0)
         if max(frame) > MAX_SPAN:
             raise ValueError(f"the shape spans {max(frame):,} cells along an axis; the limit is {MAX_SPAN:,}")
-        for axis, o, k in zip(axes, at, frame, strict=True):
-            if min(axis) + o < 0 or max(0, *axis) + o >= k:
-                raise ValueError(f"the offsets do not fit a frame of {frame} with its origin at {at}")
-        as_torch = kernel_size is not None and origin is None and any(k % 2 == 0 for k in frame)
-        vars(self).update(offsets=taps, kernel_size=frame, origin=at, _pads_as_torch=as_torch)
-        vars(self)["_hash"] = hash((taps, frame, at, as_torch))
+        for low, high, index, side in zip(lowest, highest, origin_index, frame, strict=True):
+            if index + low < 0 or index + high >= side:
+                raise ValueError(
+                    f"the offsets do not fit a frame of {frame} with its origin at {origin_index}"
+                )
+        pads_as_torch = kernel_size is not None and origin is None and any(side % 2 == 0 for side in frame)
+        # Through `vars`, since `__setattr__` refuses.
+        vars(self).update(offsets=taps, kernel_size=frame, origin=origin_index, _pads_as_torch=pads_as_torch)
+        vars(self)["_hash"] = hash((taps, frame, origin_index, pads_as_torch))
 
     @classmethod
     def from_mask(cls, mask: Any) -> Shape:
@@ -101,7 +112,12 @@ class Shape:
         if len({(len(rows), len(row)) for rows in planes for row in rows}) != 1:
             raise ValueError("a picture needs at least one row, and rows and planes of equal length")
         cells = np.array([[[cell == "#" for cell in row] for row in rows] for rows in planes])
-        needed = 3 if len(planes) > 1 else 2 if len(planes[0]) > 1 else 1
+        if len(planes) > 1:
+            needed = 3
+        elif len(planes[0]) > 1:
+            needed = 2
+        else:
+            needed = 1
         if ndim is not None and not needed <= ndim <= 3:
             raise ValueError(f"the picture has {needed} axes, so ndim cannot be {ndim}")
         return cls.from_mask(cells.reshape(cells.shape[-(ndim or needed) :]))
@@ -128,10 +144,12 @@ class Shape:
 
     @property
     def ndim(self) -> int:
+        """The number of spatial axes."""
         return len(self.kernel_size)
 
     @property
     def is_box(self) -> bool:
+        """Whether the frame has no holes."""
         return len(self.offsets) == math.prod(self.kernel_size)
 
     @property
@@ -145,9 +163,10 @@ class Shape:
     def same_padding(self, dilation: Ints) -> tuple[tuple[int, int], ...]:
         """The cells (before, after) along each axis that keep the input's size at stride 1."""
         pads = []
-        for k, o, d in zip(self.kernel_size, self.origin, dilation, strict=True):
-            before = d * (k - 1) // 2 if self._pads_as_torch else d * o
-            pads.append((before, d * (k - 1) - before))
+        for side, origin, factor in zip(self.kernel_size, self.origin, dilation, strict=True):
+            total = factor * (side - 1)
+            before = total // 2 if self._pads_as_torch else factor * origin
+            pads.append((before, total - before))
         return tuple(pads)
 
     def to_dense(self, weight: Tensor) -> Tensor:
@@ -168,8 +187,9 @@ class Shape:
 
     def dilate(self, factor: int | Sequence[int]) -> Shape:
         """The shape with its offsets and frame stretched by `factor`."""
-        by = np.array(per_axis(factor, self.ndim, "factor", minimum=1))
-        return Shape(self.offsets * by, (np.array(self.kernel_size) - 1) * by + 1, self.origin * by)
+        factors = np.array(per_axis(factor, self.ndim, "factor", minimum=1))
+        frame = (np.array(self.kernel_size) - 1) * factors + 1
+        return Shape(self.offsets * factors, frame, self.origin * factors)
 
     def __or__(self, other: Shape) -> Shape:
         """The taps of both, this shape's first, with the origins lined up and a frame that holds both."""
@@ -197,8 +217,8 @@ class Shape:
         indices = []
         for offset in self.offsets:
             index = 0
-            for i, o, k in zip(offset, self.origin, self.kernel_size, strict=True):
-                index = index * k + i + o
+            for coordinate, origin, side in zip(offset, self.origin, self.kernel_size, strict=True):
+                index = index * side + origin + coordinate
             indices.append(index)
         return indices
 
@@ -256,23 +276,25 @@ def _index_tensor(shape: Shape, like: Tensor) -> Tensor:
     """(taps,): the position of each tap in the flattened frame, on the device of `like`."""
     import torch
 
-    is_plain = type(like) in (torch.Tensor, torch.nn.Parameter)
-    if like.is_cpu or not is_plain or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    # Where new tensors are fake, or of another subclass, a cached index would be of the wrong kind.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like.new_empty(0)) is not torch.Tensor:
         return torch.tensor(shape._flat_indices(), device=like.device)
-    return _resident_index_tensor(shape, like.device)
+    return _cpu_indices(shape, like.device) if like.is_cpu else _device_indices(shape, like.device)
 
 
-@functools.cache
-def _resident_index_tensor(shape: Shape, device: torch.device) -> Tensor:
-    """Copying from the host waits for the device and cannot be part of a CUDA graph, so it is done once.
-
-    The tensor is never freed, since a recorded graph may still hold its address.
-    """
+def _lasting_index_tensor(shape: Shape, device: torch.device) -> Tensor:
+    """An index that may outlive the inference mode or `torch.func` transform that is running now."""
     import torch
 
     with torch.inference_mode(False):
         index = torch.tensor(shape._flat_indices(), device=device)
-    return torch.func.debug_unwrap(index)  # it outlives any torch.func transform that is running now
+    return torch.func.debug_unwrap(index)
+
+
+_cpu_indices = functools.lru_cache(maxsize=256)(_lasting_index_tensor)
+# A copy from the host waits for the device and cannot be part of a CUDA graph, so it is made only once. It is
+# never freed, since a recorded graph may still hold its address.
+_device_indices = functools.cache(_lasting_index_tensor)
 
 
 def _restore(stored: Mapping[str, Any]) -> Shape:

@@ -1,21 +1,20 @@
 """A shape's picture in matplotlib."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 from matplotlib.collections import PatchCollection
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-Ints = tuple[int, ...]
+from fsconv.shape import Ints
 
 
-def draw(offsets: tuple[Ints, ...], frame: Ints, origin: Ints, ax: Any = None) -> Any:
+def draw(offsets: tuple[Ints, ...], frame: Ints, origin: Ints, ax: Axes | None = None) -> Axes:
     """One square per tap, on axes that count offsets. The planes of a 3D shape lie side by side."""
     ax = plt.gca() if ax is None else ax
     depth, height, width = (1, 1, *frame)[-3:]
     front, top, left = (0, 0, *origin)[-3:]
-    pitch = width + 1
+    pitch = width + 1  # from one plane to the next
     taps = [(0, 0, *offset)[-3:] for offset in offsets]
     squares = [Rectangle((z * pitch + x - 0.5, y - 0.5), 1, 1) for z, y, x in taps]
     ax.add_collection(PatchCollection(squares, facecolor="C0", edgecolor="white", linewidth=0.5))

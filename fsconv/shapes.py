@@ -34,32 +34,36 @@ _MAX_CELLS = 2**24
 
 
 def box(size: Size, ndim: int | None = None) -> Shape:
-    """Every tap of the frame. This preset alone takes even sizes."""
+    """Every tap of the frame. This function alone takes even sizes."""
     return Shape.box(_frame(size, ndim, odd=False))
 
 
 def cross(size: Size, ndim: int | None = None) -> Shape:
     """The axes through the origin: `cross(3, ndim=3)` is the seven-point stencil."""
     frame = _frame(size, ndim)
-    axes = range(len(frame))
-    arms = {tuple(i * (a == axis) for a in axes) for axis in axes for i in _lags(frame[axis])}
-    return Shape(sorted(arms), frame)
+    taps = set()
+    for axis, side in enumerate(frame):
+        for distance in _coordinates(side):
+            offset = [0] * len(frame)
+            offset[axis] = distance
+            taps.add(tuple(offset))
+    return Shape(sorted(taps), frame)
 
 
 def diamond(size: Size, ndim: int | None = None) -> Shape:
     """The taps between the tips of the cross: |y| + |x| <= size // 2."""
     frame = _frame(size, ndim)
     radii = [max(side // 2, 1) for side in frame]
-    whole = math.prod(radii)
-    return Shape.from_mask(
-        sum(abs(x) * (whole // r) for x, r in zip(_grid(frame), radii, strict=True)) <= whole
-    )
+    # The sum of |x| / radius is at most 1. A common denominator keeps that in exact integers.
+    denominator = math.prod(radii)
+    terms = [abs(x) * (denominator // radius) for x, radius in zip(_grid(frame), radii, strict=True)]
+    return Shape.from_mask(sum(terms) <= denominator)
 
 
 def disc(size: Size, ndim: int | None = None) -> Shape:
     """The taps whose centres lie in the circle, ellipse or ball that fills the frame."""
     frame = _frame(size, ndim)
-    return Shape.from_mask(_within(frame, frame))
+    return Shape.from_mask(_inside_ellipse(frame, frame))
 
 
 def ring(size: Size, width: int = 1, ndim: int | None = None) -> Shape:
@@ -68,7 +72,9 @@ def ring(size: Size, width: int = 1, ndim: int | None = None) -> Shape:
     (width,) = per_axis(width, 1, "width", minimum=1)
     if 2 * width >= min(frame):
         raise ValueError(f"a ring of width {width} needs a size of at least {2 * width + 1}; got {size!r}")
-    return Shape.from_mask(_within(frame, frame) & ~_within(frame, [side - 2 * width for side in frame]))
+    return Shape.from_mask(
+        _inside_ellipse(frame, frame) & ~_inside_ellipse(frame, [side - 2 * width for side in frame])
+    )
 
 
 def line(size: int, angle: float = 0.0) -> Shape:
@@ -77,7 +83,7 @@ def line(size: int, angle: float = 0.0) -> Shape:
     if frame[0] != frame[1] or not math.isfinite(angle):
         raise ValueError(f"a line needs one size and a finite angle; got {size!r} and {angle!r}")
     direction = np.array([-math.sin(math.radians(angle)), math.cos(math.radians(angle))])
-    offsets = np.rint(np.outer(_lags(frame[0]), direction / abs(direction).max()))
+    offsets = np.rint(np.outer(_coordinates(frame[0]), direction / abs(direction).max()))
     return Shape(np.unique(offsets, axis=0), frame)
 
 
@@ -125,17 +131,15 @@ def _frame(size: Size, ndim: int | None, odd: bool = True) -> Ints:
     return frame
 
 
-def _lags(side: int) -> range:
+def _coordinates(side: int) -> range:
     return range(-(side // 2), side // 2 + 1)
 
 
 def _grid(frame: Ints) -> tuple[np.ndarray, ...]:
     if math.prod(frame) > _MAX_CELLS:
-        raise ValueError(
-            f"a frame of {frame} is too large for this preset; the limit is {_MAX_CELLS:,} cells"
-        )
-    return np.ix_(*map(_lags, frame))
+        raise ValueError(f"a frame of {frame} is too large for this shape; the limit is {_MAX_CELLS:,} cells")
+    return np.ix_(*map(_coordinates, frame))
 
 
-def _within(frame: Ints, diameters: Sequence[int]) -> np.ndarray:
+def _inside_ellipse(frame: Ints, diameters: Sequence[int]) -> np.ndarray:
     return np.asarray(sum((2 * x / d) ** 2 for x, d in zip(_grid(frame), diameters, strict=True))) <= 1

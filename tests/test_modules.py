@@ -249,3 +249,15 @@ def test_spectral_norm_is_that_of_the_stock_layer(spectral_norm, kind, shape):
     ours, stock = (spectral_norm(layer, n_power_iterations=400) for layer in twins(kind, shape))
     x = torch.randn(2, 4, *[7] * shape.ndim)
     torch.testing.assert_close(ours(x), stock(x))
+
+
+def test_state_format_version_2_is_as_documented():
+    digits = [
+        [1, 0, 0, 4],
+        [45, 4, 0, 4],
+        [44, 4, 0, 4],
+        [0, 0, 0, 4],
+        [20, 59, 63, 3],
+    ]  # 1, 301, 300, 0, -300
+    code = fsconv.Conv1d(1, 1, Shape([0, -300])).state_dict()["shape_code"]
+    assert code.tolist() == [2, *(digit for number in digits for digit in number)]

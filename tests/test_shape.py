@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
+from torch._subclasses import FakeTensorMode
 
 from fsconv import Shape
 from fsconv.shape import MAX_SPAN, MAX_TAPS
@@ -135,3 +136,13 @@ def test_a_plot_has_a_square_per_tap(picture):
 
     ax = Shape.parse(picture).plot(Figure().subplots())
     assert len(ax.collections[0].get_paths()) == picture.count("#")
+
+
+def test_fake_tensors_and_inference_mode_leave_nothing_behind_for_later_calls():
+    shape, weight = Shape([0, 2, 5], 13), torch.ones(1, 1, 3, requires_grad=True)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        shape.to_dense(weight)
+    with torch.inference_mode():
+        shape.to_dense(weight)
+    (shape.to_dense(weight) * torch.arange(13)).sum().backward()
+    assert weight.grad.tolist() == [[[6, 8, 11]]]

@@ -22,7 +22,8 @@ def real_array(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def count(value: Any, name: str, minimum: int, limit: int) -> int:
+def check_count(value: Any, name: str, minimum: int, limit: int) -> int:
+    """`value` as an int from `minimum` to `limit`."""
     (number,) = per_axis(value, 1, name, minimum)
     if number > limit:
         raise ValueError(f"{name} is {number:,}; the limit is {limit:,}")

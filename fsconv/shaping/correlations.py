@@ -6,15 +6,15 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fsconv.shape import Ints, per_axis
-from fsconv.shaping.arrays import count, real_array
+from fsconv.shaping.arrays import check_count, real_array
 from fsconv.shaping.lags import LagSums, tiles
 
-MAX_VALUES = 2**22  # lags in the window, times categories squared
+MAX_VALUES = 2**22  # lags times categories squared
 MAX_CATEGORIES = 64
 
 
@@ -22,9 +22,12 @@ MAX_CATEGORIES = 64
 class Correlation:
     """A correlation over the lags within a radius, with lag 0 at the centre.
 
-    `values` is (*window), or (*window, K, K) for K categories, where the window has 2 * radius + 1 lags along
-    each axis. `pairs` (*window) counts the pairs of points behind each lag. Lags with too few pairs are False
-    in `known` and 0 in `values`.
+    Below, *lags stands for 2 * radius + 1 entries along each axis.
+
+    Attributes:
+        values: (*lags), or (*lags, K, K) for K categories. It is 0 where `known` is False.
+        pairs: (*lags), the number of pairs of points behind each lag.
+        known: (*lags), False at the lags that have too few pairs.
     """
 
     values: np.ndarray = field(repr=False)
@@ -55,45 +58,62 @@ def correlation(
 ) -> Correlation:
     """The mean product of the centred data at each lag, over the mean product at lag 0.
 
-    `samples` are arrays or tensors with equally many axes and any sizes. They are read once, one at a time.
-    `masks` has a boolean array for each sample (or None), True where a point is to be used. With
-    `multichannel` a sample is (channels, *size) and its mask (*size), and the result is the mean of the
-    correlations of the channels that vary.
+    Args:
+        samples: Arrays or tensors of (*size), with equally many axes and any sizes. They are read once, one
+            at a time.
+        radius: The largest lag, for all axes or for each.
+        masks: For each sample None, or a boolean array of (*size) that is True where a point is to be used.
+        multichannel: Samples are (channels, *size). The result is the mean of the correlations of the
+            channels that vary.
     """
     sums = None
-    for sign, tile, use, reach, name in _read(samples, masks, radius, int(multichannel), 1):
-        tile = tile if multichannel else tile[None]
-        channels = len(tile)
-        used = tile.reshape(channels, -1) if use is None else tile[:, use]
-        least, most = used.min(1), used.max(1)
-        if not (np.isfinite(least).all() and np.isfinite(most).all()):
-            raise ValueError(f"{name} holds NaN or infinity; leave such points out with `masks`")
+    for tile in _read_tiles(samples, masks, radius, channel_axes=int(multichannel), values_per_lag=1):
+        values = tile.values if multichannel else tile.values[None]
+        channels = len(values)
+        used = values.reshape(channels, -1) if tile.mask is None else values[:, tile.mask]
+        tile_low, tile_high = used.min(1), used.max(1)
+        if not (np.isfinite(tile_low).all() and np.isfinite(tile_high).all()):
+            raise ValueError(f"{tile.name} holds NaN or infinity; leave such points out with `masks`")
         if sums is None:
             # The mean is known only at the end. Subtracting a guess now keeps a large one from cancelling.
-            guess = used.mean(1, dtype=float).reshape(-1, *(1,) * len(reach))
-            low, high = least, most
-            pairs = [(c, c) for c in range(channels)] + [(c, channels) for c in range(channels + 1)]
-            sums = LagSums(reach, pairs)
+            guess = used.mean(1, dtype=float).reshape(-1, *(1,) * len(tile.radius))
+            low, high = tile_low, tile_high
+            # The mask is a last plane. Each channel is paired with itself, and each plane with the mask.
+            pairs = [(channel, channel) for channel in range(channels)]
+            pairs += [(plane, channels) for plane in range(channels + 1)]
+            sums = LagSums(tile.radius, pairs)
         if channels != len(guess):
-            raise ValueError(f"{name} has {channels} channels, and earlier samples have {len(guess)}")
-        low, high = np.minimum(low, least), np.maximum(high, most)
-        planes = np.zeros((channels + 1, *tile.shape[1:]))
-        planes[-1] = True if use is None else use
-        np.subtract(tile, guess, out=planes[:-1], where=True if use is None else use)
-        sums.add(planes, sign)
-    assert sums is not None  # _read raises when it finds nothing
-    if not (varies := high > low).any():
-        raise ValueError("the samples are constant, so they have no correlation")
+            raise ValueError(f"{tile.name} has {channels} channels, and earlier samples have {len(guess)}")
+        low, high = np.minimum(low, tile_low), np.maximum(high, tile_high)
+        mask = True if tile.mask is None else tile.mask
+        planes = np.zeros((channels + 1, *values.shape[1:]))
+        planes[-1] = mask
+        np.subtract(values, guess, out=planes[:-1], where=mask)
+        sums.add(planes, tile.sign)
+    assert sums is not None  # _read_tiles raises when it finds nothing
 
+    varies = high > low
+    if not varies.any():
+        raise ValueError("the samples are constant, so they have no correlation")
     total = sums.total()
-    products, singles, counts = total[:channels][varies], total[channels:-1][varies], np.rint(total[-1])
-    centre = (slice(None), *(slice(r, r + 1) for r in reach))
-    mean = singles[centre] / counts.max()
+    return _from_sums(total[:channels][varies], total[channels:-1][varies], np.rint(total[-1]))
+
+
+def _from_sums(products: np.ndarray, singles: np.ndarray, counts: np.ndarray) -> Correlation:
+    """The correlation from sums over the pairs of points at each lag.
+
+    Args:
+        products: (channels, *lags), of the products of the two values.
+        singles: (channels, *lags), of the first value.
+        counts: (*lags), the number of pairs.
+    """
+    lag_zero = (slice(None), *(slice(size // 2, size // 2 + 1) for size in counts.shape))
+    mean = singles[lag_zero] / counts.max()
     both_ends = singles + np.flip(singles, tuple(range(1, singles.ndim)))
     covariance = (products - mean * both_ends) / np.maximum(counts, 1) + mean**2
-    if not (np.isfinite(covariance).all() and (covariance[centre] > 0).all()):
+    if not (np.isfinite(covariance).all() and (covariance[lag_zero] > 0).all()):
         raise ValueError("the squares of the samples do not fit float64; rescale them")
-    values = (covariance / covariance[centre]).mean(0)
+    values = (covariance / covariance[lag_zero]).mean(0)
     return _with_evidence((values + np.flip(values)) / 2, counts)
 
 
@@ -105,28 +125,38 @@ def categorical_correlation(
 ) -> Correlation:
     """For each lag k the matrix (P(a at x + k, b at x) - P(a) P(b)) / sqrt(P(a) (1 - P(a)) P(b) (1 - P(b))).
 
-    `samples` hold integer codes below `categories`; a negative code is unknown and enters no pair. Samples
-    and masks are otherwise as for `correlation`. A category that never occurs has zero rows and columns.
-    """
-    categories = count(categories, "categories", 2, MAX_CATEGORIES)
-    upper = list(itertools.combinations_with_replacement(range(categories), 2))
-    sums = None
-    for sign, tile, use, reach, name in _read(samples, masks, radius, 0, categories**2):
-        if tile.dtype.kind == "f":
-            raise TypeError(f"{name} must hold integer codes; got {tile.dtype}")
-        if (top := (tile if use is None else tile[use]).max()) >= categories:
-            raise ValueError(f"{name} holds the code {top}, but codes end at {categories - 1}")
-        sums = sums or LagSums(reach, upper)
-        planes = np.equal.outer(np.arange(categories), tile)
-        sums.add(planes if use is None else planes & use, sign)
-    assert sums is not None  # _read raises when it finds nothing
+    A category that never occurs has zero rows and columns.
 
-    joint = np.zeros((*(2 * r + 1 for r in reach), categories, categories))
-    for (a, b), together in zip(upper, np.rint(sums.total()), strict=True):
-        joint[..., a, b], joint[..., b, a] = together, np.flip(together)
+    Args:
+        samples: Arrays or tensors of integer codes, (*size). A negative code is unknown, and enters no pair.
+        radius: The largest lag, for all axes or for each.
+        categories: K. The codes run from 0 to K - 1.
+        masks: As for `correlation`.
+    """
+    categories = check_count(categories, "categories", 2, MAX_CATEGORIES)
+    # The pair (b, a) is the mirror image of (a, b), so only one of them is counted.
+    pairs = list(itertools.combinations_with_replacement(range(categories), 2))
+    sums = None
+    for tile in _read_tiles(samples, masks, radius, channel_axes=0, values_per_lag=categories**2):
+        if tile.values.dtype.kind == "f":
+            raise TypeError(f"{tile.name} must hold integer codes; got {tile.values.dtype}")
+        used = tile.values if tile.mask is None else tile.values[tile.mask]
+        if used.max() >= categories:
+            raise ValueError(f"{tile.name} holds the code {used.max()}, but codes end at {categories - 1}")
+        if sums is None:
+            sums = LagSums(tile.radius, pairs)
+        one_hot = np.equal.outer(np.arange(categories), tile.values)
+        sums.add(one_hot if tile.mask is None else one_hot & tile.mask, tile.sign)
+    assert sums is not None  # _read_tiles raises when it finds nothing
+
+    total = np.rint(sums.total())
+    joint = np.zeros((*total.shape[1:], categories, categories))
+    for (a, b), together in zip(pairs, total, strict=True):
+        joint[..., a, b] = together
+        joint[..., b, a] = np.flip(together)
     counts = joint.sum((-2, -1))
     joint /= np.maximum(counts, 1)[..., None, None]
-    share = joint[reach].diagonal()
+    share = joint[tile.radius].diagonal()
     if np.count_nonzero(share) < 2:
         raise ValueError("the samples hold fewer than two known symbols, so they have no correlation")
     spread = np.where(share > 0, np.sqrt(share * (1 - share)), 1)
@@ -135,8 +165,10 @@ def categorical_correlation(
 
 
 def _with_evidence(values: np.ndarray, pairs: np.ndarray) -> Correlation:
-    """Drops the lags with too few pairs. Far lags rest on a few corners of the samples, and in smooth data
-    can outrank the neighbours by chance."""
+    """Drops the lags with too few pairs.
+
+    Far lags rest on a few corners of the samples, and in smooth data can outrank the neighbours by chance.
+    """
     neighbours = np.delete(pairs, pairs.size // 2).max(initial=0)
     covered = pairs >= min(max(neighbours / 5, 10), pairs.max())
     # By Bartlett's formula a lag's variance is about the sum of squares over the pairs; 400 times that many
@@ -148,13 +180,24 @@ def _with_evidence(values: np.ndarray, pairs: np.ndarray) -> Correlation:
     return Correlation(values, pairs.astype(np.int64), known)
 
 
-def _read(
+class _Tile(NamedTuple):
+    """A piece of a sample; see `lags.tiles`."""
+
+    sign: int
+    values: np.ndarray
+    mask: np.ndarray | None
+    radius: Ints  # the user's, with one entry for each axis
+    name: str  # of the sample, for errors
+
+
+def _read_tiles(
     samples: Iterable[Any], masks: Iterable[Any] | None, radius: Any, channel_axes: int, values_per_lag: int
-) -> Iterator[tuple[int, np.ndarray, np.ndarray | None, Ints, str]]:
-    """For each tile that has points in use: its sign, values and mask, the radius, and its sample's name."""
+) -> Iterator[_Tile]:
+    """Checks the samples, and cuts them into tiles. Those with no point in use are left out."""
     if isinstance(samples, (str, bytes)) or not isinstance(samples, Iterable):
         raise TypeError(f"samples must be an iterable of arrays; got {type(samples).__name__}")
     reach: Ints = ()
+    all_channels = (slice(None),) * channel_axes
     found = False
     for name, sample, mask in _with_masks(samples, masks):
         rank = sample.ndim - channel_axes
@@ -167,11 +210,13 @@ def _read(
         if mask is not None and mask.shape != size:
             raise ValueError(f"{name} has size {size}, and its mask {mask.shape}")
         sums = values_per_lag * math.prod(sample.shape[:channel_axes])
-        for sign, where in tiles(size, reach, sums) if sample.size else ():
-            use = None if mask is None else mask[where]
-            if use is None or use.any():
+        if sample.size == 0:
+            continue
+        for sign, where in tiles(size, reach, sums):
+            tile_mask = None if mask is None else mask[where]
+            if tile_mask is None or tile_mask.any():
                 found = True
-                yield sign, sample[(slice(None),) * channel_axes + where], use, reach, name
+                yield _Tile(sign, sample[all_channels + where], tile_mask, reach, name)
     if not found:
         raise ValueError("there is nothing to correlate: no samples, or all of them empty or masked out")
 
@@ -179,7 +224,8 @@ def _read(
 def _with_masks(
     samples: Iterable[Any], masks: Iterable[Any] | None
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:
-    remaining, end = iter(() if masks is None else masks), object()
+    remaining = iter(() if masks is None else masks)
+    end = object()  # None cannot mark the end, since it is a valid mask
     for i, sample in enumerate(samples):
         name = f"sample {i}"
         mask: Any = None if masks is None else next(remaining, end)

@@ -52,21 +52,25 @@ class Design:
 
     @property
     def shapes(self) -> list[Shape]:
+        """One shape for each convolution, in the network's order."""
         return [layer.shape for layer in self.layers]
 
     @property
     def names(self) -> list[str]:
+        """The modules' names if the design is for a given model, and else "layer 1" and so on."""
         return [layer.name or f"layer {i}" for i, layer in enumerate(self.layers, 1)]
 
     def to_dict(self) -> dict[str, Any]:
+        """The versioned form, ready for JSON."""
         layers = [asdict(layer) for layer in self.layers]
         return {"format": FORMAT, "version": FORMAT_VERSION, "dfmax": self.dfmax, "layers": layers}
 
     def to_json(self) -> str:
         """`to_dict` as JSON, a layer to a line."""
-        return (
-            json.dumps(self.to_dict()).replace('{"offsets"', '\n  {"offsets"').replace(", \n", ",\n") + "\n"
-        )
+        stored = self.to_dict()
+        layers = ",".join(f"\n  {json.dumps(layer)}" for layer in stored.pop("layers"))
+        header = json.dumps(stored).removesuffix("}")
+        return f'{header}, "layers": [{layers}]}}\n'
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the design as JSON. If that fails, an earlier file stays whole.
@@ -80,6 +84,7 @@ class Design:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Design:
+        """The design that `to_dict` stored."""
         if not isinstance(stored, Mapping) or stored.get("format") != FORMAT:
             raise ValueError(f'not a design: it lacks "format": "{FORMAT}"')
         if (version := stored.get("version")) != FORMAT_VERSION:
@@ -103,8 +108,12 @@ class Design:
             raise ValueError(f"cannot read {os.fspath(path)} as a JSON design: {error}") from None
 
     def plot(self, axes: Sequence[str] | None = None, origin: Literal["upper", "lower"] = "upper") -> Figure:
-        """A figure of the correlation and of each shape. `axes` names the data's axes, and `origin` says
-        where index 0 of the vertical one lies: "lower" suits spectrograms."""
+        """A figure of the correlation and of each shape.
+
+        Args:
+            axes: The names of the data's axes.
+            origin: Where index 0 of the vertical axis lies; "lower" suits spectrograms.
+        """
         from fsconv.shaping.plot import plot_design
 
         return plot_design(self, axes, origin)
@@ -113,9 +122,10 @@ class Design:
         lines = [f"DFMax {self.dfmax}"]
         for name, layer in zip(self.names, self.layers, strict=True):
             box = "x".join(map(str, layer.box))
+            remark = ", degenerate" if layer.degenerate else ""
             lines += [
                 "",
-                f"{name}: {len(layer.offsets)} taps{', degenerate' * layer.degenerate}; "
+                f"{name}: {len(layer.offsets)} taps{remark}; "
                 f"data term {layer.data_term:.3f}, against {layer.box_data_term:.3f} for a box of {box}",
                 str(layer.shape) if len(layer.origin) <= 3 else str(layer.offsets),
             ]

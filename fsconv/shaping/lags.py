@@ -54,17 +54,17 @@ class LagSums:
         self._waiting[length, sign].append(planes)
         self._waiting_cells += len(planes) * math.prod(length)
         if self._waiting_cells >= _BATCH_CELLS:
-            self._transform()
+            self._transform_waiting()
             if sum(spectrum.size for spectrum in self._spectra.values()) > _SPECTRUM_CELLS:
-                self._settle()
+                self._invert_spectra()
 
     def total(self) -> np.ndarray:
-        """(pairs, *window), with lag 0 at the centre."""
-        self._transform()
-        self._settle()
+        """(pairs, *lags), with lag 0 at the centre."""
+        self._transform_waiting()
+        self._invert_spectra()
         return self._sums
 
-    def _transform(self) -> None:
+    def _transform_waiting(self) -> None:
         for (length, sign), batch in self._waiting.items():
             padded = np.zeros((len(batch[0]), len(batch), *length))
             for i, planes in enumerate(batch):
@@ -80,12 +80,12 @@ class LagSums:
         self._waiting.clear()
         self._waiting_cells = 0
 
-    def _settle(self) -> None:
+    def _invert_spectra(self) -> None:
         for length, spectra in self._spectra.items():
             circular = fft.irfftn(spectra, length)
             # A tile shorter than the radius has no pairs at lags past half its FFT length.
             reach = [min(r, (n - 1) // 2) for r, n in zip(self._radius, length, strict=True)]
-            window = [slice(r - k, r + k + 1) for r, k in zip(self._radius, reach, strict=True)]
+            central = [slice(r - k, r + k + 1) for r, k in zip(self._radius, reach, strict=True)]
             lags = np.ix_(range(len(spectra)), *(range(-k, k + 1) for k in reach))
-            self._sums[(slice(None), *window)] += circular[lags]
+            self._sums[(slice(None), *central)] += circular[lags]
         self._spectra.clear()

@@ -1,5 +1,6 @@
 """The figure of a design: its correlation above, its shapes below."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -21,8 +22,10 @@ def plot_design(design: Design, names: Sequence[str] | None, origin: Literal["up
             f"axes needs {rank} names and origin is 'upper' or 'lower'; got {names!r}, {origin!r}"
         )
     columns = min(len(shapes), _COLUMNS)
-    rows = -(-len(shapes) // columns)
-    heights = [3.5] * (design.correlation is not None) + [rows * (1.3 if rank == 1 else 2.5)]
+    rows = math.ceil(len(shapes) / columns)
+    heights = [rows * (1.3 if rank == 1 else 2.5)]  # in inches
+    if design.correlation is not None:
+        heights.insert(0, 3.5)
     figure = Figure(figsize=(11, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     if design.correlation is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fsconv.shaping.arrays import count, real_array
+from fsconv.shaping.arrays import check_count, real_array
 from fsconv.shaping.solver import GroupLasso
 
 MAX_SUPPORT = 2048  # columns that may be non-zero at once
@@ -25,12 +25,17 @@ def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
     """Minimises |y - X w|^2 / 2n + penalty |w|_1, with no intercept and no scaling of the columns.
 
     The penalty falls from the value at which w is zero, and the fit is the last one before more than `dfmax`
-    coefficients are first non-zero. X is (n, features) and y is (n,).
+    coefficients are first non-zero.
 
-    `groups` (features,) gives each column an integer label. The penalty is then on the sum of the groups'
-    Euclidean norms, and `dfmax` counts groups.
+    Args:
+        X: (n, features), an array or tensor.
+        y: (n,).
+        dfmax: The most coefficients, or groups, that are not zero.
+        groups: (features,), an integer label for each column. If given, the penalty is on the sum of the
+            groups' Euclidean norms.
     """
-    X, y = (real_array(value, name).astype(float, copy=False) for value, name in ((X, "X"), (y, "y")))
+    X = real_array(X, "X").astype(float, copy=False)
+    y = real_array(y, "y").astype(float, copy=False)
     if X.ndim != 2 or y.shape != X.shape[:1] or not X.size:
         raise ValueError(f"X must be (n, features) and y (n,), and not empty; got {X.shape} and {y.shape}")
     n, features = X.shape
@@ -39,11 +44,12 @@ def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
         raise ValueError(f"groups needs an integer label for each of the {features} columns")
     order = np.argsort(labels, kind="stable")
     _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-    dfmax = count(dfmax, "dfmax", 0, 2**31)
-    if (support := np.sort(sizes)[::-1][:dfmax].sum()) > MAX_SUPPORT:
+    dfmax = check_count(dfmax, "dfmax", 0, 2**31)
+    support = np.sort(sizes)[::-1][:dfmax].sum()  # at most the columns of the largest groups
+    if support > MAX_SUPPORT:
         raise ValueError(f"dfmax={dfmax} allows {support:,} non-zero columns; the limit is {MAX_SUPPORT:,}")
 
-    def with_columns(vectors: np.ndarray) -> np.ndarray:
+    def products_with_columns(vectors: np.ndarray) -> np.ndarray:
         """(k, n) -> (k, features). NaN and infinity in X show here, which saves a pass over it."""
         with np.errstate(all="ignore"):
             products = (vectors @ X)[:, order] / n
@@ -55,9 +61,11 @@ def lasso(X: Any, y: Any, dfmax: int = 9, groups: Any = None) -> LassoFit:
         return products
 
     def gram_rows(group: int) -> np.ndarray:
-        return with_columns(X[:, order[starts[group] : starts[group] + sizes[group]]].T)
+        columns = order[starts[group] : starts[group] + sizes[group]]
+        return products_with_columns(X[:, columns].T)
 
-    solution = GroupLasso(with_columns(y[None]).T, sizes, gram_rows).last_within(np.ones_like(sizes), dfmax)
+    problem = GroupLasso(products_with_columns(y[None]).T, sizes, gram_rows)
+    solution = problem.last_within(costs=np.ones_like(sizes), budget=dfmax)
     coef = np.empty(features)
     coef[order] = solution.coef[:, 0]
     return LassoFit(coef, solution.penalty, solution.violation)

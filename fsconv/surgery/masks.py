@@ -37,7 +37,8 @@ def used_taps(values: Tensor, frame: Sequence[int]) -> np.ndarray:
     used = values.detach().bool().view(torch.uint8)  # on a CPU, `amax` is several times faster than `any`
     while used.ndim > len(frame):
         used = used.amax(0)
-    return np.broadcast_to(used.cpu().numpy() > 0, frame)
+    array = used.cpu().numpy() > 0
+    return array if array.shape == frame else np.broadcast_to(array, frame)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -81,9 +82,10 @@ def _stamp(mask: Tensor) -> tuple[Any, ...]:
 
 def _count_storage_writes(mask: Tensor) -> int:
     """Grows after any write to a mask on a GPU, also one through `.data`, which its version misses."""
+    if not reading_waits(mask) or not torch_internals.TESTED:
+        return 0
     # DistributedDataParallel rewrites every buffer before each step, which would cost a wait each time.
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not reading_waits(mask) or distributed or not torch_internals.TESTED:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
         return 0
     if not torch_internals.is_marked_unwritten(mask):
         try:

@@ -12,7 +12,14 @@ Action = Literal["convert", "pack", "leave"]
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """What `convert` does to one conv: runs it on `shape` in place, packs it into a new layer, or nothing."""
+    """What `convert` does to one convolution.
+
+    Attributes:
+        name: The layer's name in the model.
+        action: "convert" changes the layer in place, "pack" replaces it, and "leave" does nothing.
+        reason: What makes the holes, or why the layer is left.
+        shape: The live taps, if it has holes.
+    """
 
     name: str
     action: Action
@@ -37,9 +44,9 @@ class Plan:
     def __repr__(self) -> str:
         rows = [("layer", "action", "taps", "why")]
         for layer in self:
-            taps = (
-                "" if layer.shape is None else f"{len(layer.shape)} of {math.prod(layer.shape.kernel_size)}"
-            )
+            taps = ""
+            if layer.shape is not None:
+                taps = f"{len(layer.shape)} of {math.prod(layer.shape.kernel_size)}"
             rows.append((layer.name or "(model)", layer.action, taps, layer.reason))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.layers else []

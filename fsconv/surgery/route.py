@@ -169,23 +169,26 @@ class Route:
         return [lookup(self.layer, name) for name in self.masks]
 
     def refresh(self) -> None:
-        """Reads the masks, and sets the shape from them."""
+        """Reads the masks, sets the shape from them, and notes their state."""
         masks = self.find_masks()
-        if any(mask.is_meta for mask in _tensors(masks)):
-            self.snapshot = MaskSnapshot(masks)
+        self._follow(masks)
+        self.snapshot = MaskSnapshot(masks)
+
+    def _follow(self, masks: list[Any]) -> None:
+        tensors = _tensors(masks)
+        if any(mask.is_meta for mask in tensors):
             return
         live = self.within
         if _masks_are_off(masks):
             live = self.within if self.declared else np.ones_like(live)
         else:
-            for mask in _tensors(masks):
+            for mask in tensors:
                 live = live & used_taps(mask, live.shape)
-        if not 0 < live.sum() < min(live.size, MAX_TAPS + 1):
-            self.shape = None
-        elif self.shape is None or (live == self.holes).any():
-            self.holes: np.ndarray = ~live
-            self.shape = Shape.from_mask(live)
-        self.snapshot = MaskSnapshot(masks)
+        holes = ~live
+        if self.shape is not None and holes.tobytes() == self.holes.tobytes():
+            return
+        self.holes: np.ndarray = holes
+        self.shape = Shape.from_mask(live) if holes.any() and 0 < live.sum() <= MAX_TAPS else None
 
     def _current_shape(self) -> Shape | None:
         masks = self.find_masks()
@@ -199,11 +202,12 @@ class Route:
             or any(map(mask_tools.is_capturing, tensors))
         ):
             return self.shape if unchanged else None  # the masks cannot be read now
-        # A write that the snapshot missed may have opened holes. If their weights are still zero the output
-        # does not show it, but they must learn from now on.
-        may_learn = torch.is_grad_enabled() and not any(map(mask_tools.reading_waits, tensors))
-        if (may_learn and tensors) or not unchanged:
+        if not unchanged:
             self.refresh()
+        elif tensors and torch.is_grad_enabled() and not any(map(mask_tools.reading_waits, tensors)):
+            # A write through `.data` may have opened holes. If their weights are still zero the output does
+            # not show it, but they must learn from now on.
+            self._follow(masks)
         return self.shape
 
     # Checking the holes

@@ -18,29 +18,36 @@ from fsconv.surgery.trace import Visit, input_of, trace
 
 _BATCH = 16
 _MAX_SUMS = 2**21  # lags times channels, up to which the radius is chosen freely
-# The axes that an item may lack: none, the batch's, the channels', or both.
-_FORMS = ((...,), (None,), (slice(None), None), (None, None))
+# Indices that add the axes which an item of the samples may lack.
+_ADD_NOTHING = (...,)
+_ADD_BATCH_AXIS = (None,)
+_ADD_CHANNEL_AXIS = (slice(None), None)
+_ADD_BOTH_AXES = (None, None)
+_ITEM_FORMS = (_ADD_NOTHING, _ADD_BATCH_AXIS, _ADD_CHANNEL_AXIS, _ADD_BOTH_AXES)
+_BATCH_FORMS = (_ADD_NOTHING, _ADD_CHANNEL_AXIS)
 
 
-def follow(model: nn.Module, samples: Any) -> tuple[list[Visit], Iterator[Tensor]]:
+def trace_samples(model: nn.Module, samples: Any) -> tuple[list[Visit], Iterator[Tensor]]:
     """The model's convs as the first samples pass through them, and all samples as batches."""
     batched = isinstance(samples, (Tensor, np.ndarray)) or getattr(samples, "batch_sampler", None) is not None
     items = _tensors(samples, next(model.parameters()))
     if (first := next(items, None)) is None:
         raise ValueError("there are no samples")
     failures = []
-    for form in _FORMS[::2] if batched else _FORMS:
+    for form in _BATCH_FORMS if batched else _ITEM_FORMS:
         try:
-            return trace(model, first[form][:2]), (item[form] for item in itertools.chain([first], items))
+            visits = trace(model, first[form][:2])
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             failures.append(error)
+        else:
+            return visits, (item[form] for item in itertools.chain([first], items))
     raise ValueError(
         f"the model does not run on samples of size {tuple(first.shape)}, with or without batch and channel "
         f"axes: {failures[0]}"
     ) from failures[0]
 
 
-def correlate(
+def correlate_inputs(
     model: nn.Module, visits: Sequence[Visit], batches: Iterable[Tensor], radius: Any
 ) -> tuple[Correlation, Ints]:
     """The correlation of the first conv's inputs, and their largest size. One-hot channels are categories."""
@@ -60,25 +67,35 @@ def correlate(
     try:
         x = next(stream)
         channels = x.shape[1]
-        known = (_codes(x) >= 0).sum()
-        categorical = 2 <= channels <= MAX_CATEGORIES and known > 0.5 * x.ne(0).any(1).sum()
-        wanted = _radius_for(steps, channels**2 if categorical else channels) if radius is None else radius
+        categorical = _is_one_hot(x)
+        wanted = radius
+        if wanted is None:
+            wanted = _default_radius(steps, channels**2 if categorical else channels)
         wanted = per_axis(wanted, len(largest), "radius", minimum=0)
-        every = itertools.chain([x], stream)
+        all_inputs = itertools.chain([x], stream)
         if categorical:
-            corr = categorical_correlation((codes for x in every for codes in _codes(x)), wanted, channels)
+            corr = categorical_correlation(
+                (codes for x in all_inputs for codes in _codes(x)), wanted, channels
+            )
         else:
-            corr = correlation((sample for x in every for sample in x), wanted, multichannel=True)
+            corr = correlation((sample for x in all_inputs for sample in x), wanted, multichannel=True)
     finally:
         stream.close()
     reach = np.minimum(wanted, largest - 1)
     if radius is None:
         # Past half a sample a lag rests on the samples' ends, where a few loud ones outrank the neighbours.
         trusted = np.minimum(reach, largest // 2)
-        # The window ends where a pooled lag does: a tone would not cancel over only part of its cells.
+        # The lags end where a pooled lag does: a tone would not cancel over only part of its cells.
         reach = np.minimum(reach, np.maximum((trusted + 1) // steps * steps - 1, steps))
-    window = tuple(slice(r - k, r + k + 1) for r, k in zip(wanted, reach, strict=True))
-    return Correlation(corr.values[window], corr.pairs[window], corr.known[window]), tuple(largest.tolist())
+    kept = tuple(slice(centre - lags, centre + lags + 1) for centre, lags in zip(wanted, reach, strict=True))
+    return Correlation(corr.values[kept], corr.pairs[kept], corr.known[kept]), tuple(largest.tolist())
+
+
+def _is_one_hot(x: Tensor) -> bool:
+    """Whether most positions of (N, K, *size) that are not all zero hold a single 1."""
+    one_hot_positions = (_codes(x) >= 0).sum()
+    filled_positions = x.ne(0).any(1).sum()
+    return 2 <= x.shape[1] <= MAX_CATEGORIES and bool(one_hot_positions > 0.5 * filled_positions)
 
 
 def _codes(x: Tensor) -> Tensor:
@@ -88,7 +105,7 @@ def _codes(x: Tensor) -> Tensor:
     return torch.where(hot.any(1) & (x.count_nonzero(1) == 1), (hot * index).sum(1), -1)
 
 
-def _radius_for(steps: np.ndarray, planes: int) -> list[int]:
+def _default_radius(steps: np.ndarray, planes: int) -> list[int]:
     """Eight taps to either side in the layer whose taps are `steps` apart, and at least 32 cells."""
     radius = np.maximum(9 * steps - 1, 32).tolist()
     while math.prod(2 * r + 1 for r in radius) * planes > _MAX_SUMS and any(radius):

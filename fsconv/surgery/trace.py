@@ -64,6 +64,8 @@ class _Origin:
 
 
 class _Tracer(TorchFunctionMode):
+    """Passes an `_Origin` from the inputs of every torch function to its outputs."""
+
     def __init__(self) -> None:
         super().__init__()
         self.visits: dict[nn.Module, Visit] = {}
@@ -72,42 +74,55 @@ class _Tracer(TorchFunctionMode):
         self.pads = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "pad":
             self.pads[result] = args[1] if len(args) > 1 else kwargs["pad"]
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self.origins]
         outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        if inputs and outputs:
-            x = max(inputs, key=lambda x: (_depth(self.origins[x].conv), x.numel()))
-            origin = self.origins[x]
-            rank = len(origin.size)
-            if re.match(f"(max|avg)_pool{rank}d", name):
-                given = dict(zip(("input", "kernel_size", "stride"), args, strict=False)) | (kwargs or {})
-                stride = per_axis(given.get("stride") or given["kernel_size"], rank, "stride", minimum=1)
-                origin = origin.resized(tuple(x.shape[-rank:])).strided(stride, outputs[0].shape[-rank:])
-            for output in outputs:
-                self.origins[output] = origin
+        if not inputs or not outputs:
+            return result
+        # Where branches join, the result continues the deepest one.
+        main_input = max(inputs, key=lambda x: (_depth(self.origins[x].conv), x.numel()))
+        origin = self.origins[main_input]
+        rank = len(origin.size)
+        if re.match(f"(max|avg)_pool{rank}d", name):
+            given = dict(zip(("input", "kernel_size", "stride"), args, strict=False)) | kwargs
+            stride = per_axis(given.get("stride") or given["kernel_size"], rank, "stride", minimum=1)
+            origin = origin.resized(tuple(main_input.shape[-rank:]))
+            origin = origin.strided(stride, outputs[0].shape[-rank:])
+        for output in outputs:
+            self.origins[output] = origin
         return result
 
     def after_conv(self, layer: Any, args: Any, kwargs: Any, output: Any) -> None:
-        x, rank = tree_leaves((args, kwargs))[0], len(layer.kernel_size)
-        if self.start is None and x.ndim != rank + 2:
-            raise ValueError(f"the first convolution was given {tuple(x.shape)}, which has no batch axis")
-        sides = [*self.pads.get(x, ()), *[0] * 2 * rank][: 2 * rank]
-        padded = tuple(zip(sides[::2], sides[1::2], strict=True))[::-1]
-        size = tuple(n - sum(pair) for n, pair in zip(x.shape[-rank:], padded, strict=True))
-        self.start = self.start or _Origin(None, (1,) * rank, size)
+        """A forward hook that records the call, and the origin of its output."""
+        input = tree_leaves((args, kwargs))[0]
+        rank = len(layer.kernel_size)
+        if self.start is None and input.ndim != rank + 2:
+            raise ValueError(f"the first convolution was given {tuple(input.shape)}, which has no batch axis")
+        padded = self._padding_of(input, rank)
+        size = tuple(length - sum(pair) for length, pair in zip(input.shape[-rank:], padded, strict=True))
+        if self.start is None:
+            self.start = _Origin(None, (1,) * rank, size)
         if rank != len(self.start.size) or not isinstance(output, Tensor):
             return
-        origin = self.origins.get(x, self.start).resized(size)
-        after = tuple(output.shape[-rank:])
+
+        origin = self.origins.get(input, self.start).resized(size)
         visit = Visit(layer, origin.conv, _depth(origin.conv) + 1, origin.stride, size, padded)
         visit = self.visits.setdefault(layer, visit)
-        origin = origin.strided(layer.stride, after)
+        output_size = tuple(output.shape[-rank:])
+        origin = origin.strided(layer.stride, output_size)
         if isinstance(layer, FUSED):
-            origin = replace(origin, size=size).strided(layer.pool, after)
+            origin = replace(origin, size=size).strided(layer.pool, output_size)
         self.origins[output] = replace(origin, conv=visit) if max(layer.kernel_size) > 1 else origin
+
+    def _padding_of(self, tensor: Tensor, rank: int) -> tuple[tuple[int, int], ...]:
+        """The cells (before, after) on each axis, if the tensor is a result of `F.pad`."""
+        sides = list(self.pads.get(tensor, ()))  # from the last axis backward, and maybe not for all
+        sides += [0] * (2 * rank - len(sides))
+        return tuple((sides[2 * axis], sides[2 * axis + 1]) for axis in reversed(range(rank)))
 
 
 def convs(model: nn.Module) -> dict[Any, str]:
@@ -128,7 +143,7 @@ def trace(model: nn.Module, batch: Tensor) -> list[Visit]:
 
 
 class _Reached(Exception):
-    pass
+    """Ends a call of the model early, and carries a layer's input out of it."""
 
 
 @contextmanager

@@ -1,5 +1,3 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,19 +99,14 @@ def test_bad_arguments_are_named():
         fft_conv_relu_pool(input.byte(), weight, bias, 2)
 
 
-def test_threads_give_the_same_result_and_leave_the_thread_count_alone(monkeypatch):
-    monkeypatch.setattr(fft, "_CPU_TILE", 200)
-    tensors, before = problem(2, 2, 9, (3, 3), (8, 8)), torch.get_num_threads()
+def test_a_call_never_sets_the_number_of_threads(monkeypatch):
+    monkeypatch.setattr(fft, "_CPU_TILE", 100)
+    monkeypatch.delattr(torch, "set_num_threads")
+    tensors = problem(2, 2, 9, (3, 3), (8, 8))
     expected = with_gradients(direct, tensors, 2)
-    torch.set_num_threads(2)
-    try:
-        torch.testing.assert_close(with_gradients(fft_conv_relu_pool, tensors, 2), expected)
-        with torch.inference_mode():
-            torch.testing.assert_close(fft_conv_relu_pool(*tensors, 2), expected[0])
-        with ThreadPoolExecutor(1) as new_thread:
-            assert torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == 2
-    finally:
-        torch.set_num_threads(before)
+    torch.testing.assert_close(with_gradients(fft_conv_relu_pool, tensors, 2), expected)
+    with torch.inference_mode():
+        torch.testing.assert_close(fft_conv_relu_pool(*tensors, 2), expected[0])
 
 
 @pytest.mark.parametrize(("images", "response"), [(2, (7, 6)), (1, (4, 9)), (0, (4, 4))])

@@ -12,7 +12,7 @@ from sklearn.linear_model import lars_path
 
 from fsconv import categorical_correlation, correlation, design_shapes, lasso, shapes
 from fsconv.shaping import Design
-from fsconv.shaping.layers import Stage
+from fsconv.shaping.layers import DesignState
 
 
 def decay(radius, lengths):
@@ -103,7 +103,7 @@ def test_tied_offsets_enter_together_in_every_layer(dfmax, taps):
 @pytest.mark.parametrize("pool", [2, 3, 4])
 def test_pooling_gives_the_correlation_of_the_average_pooled_signal(pool):
     x = ndimage.gaussian_filter1d(np.random.default_rng(0).normal(size=240_000), 3)
-    pooled = Stage.start(correlation([x], 25)).pooled((pool,)).target[0, 0]
+    pooled = DesignState.start(correlation([x], 25)).pooled((pool,)).target[0, 0]
     direct = correlation([x.reshape(-1, pool).mean(1)], 25 // pool).values
     np.testing.assert_allclose(pooled / pooled[25 // pool], direct, atol=5e-3)
 

@@ -1,6 +1,7 @@
 """A converted model learns what the stock one would, also where the masks cannot be read at each call."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -20,10 +21,12 @@ from masked_layers import (
     train,
 )
 from torch import nn
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from fsconv import convert, shapes
+from fsconv import convert, shapes, torch_internals
 from fsconv.surgery import masks
 
 X = torch.randn(2, 3, 8, 7, generator=torch.Generator().manual_seed(0))
@@ -235,9 +238,10 @@ def test_a_gpu_refuses_weights_written_into_declared_holes(as_on_a_gpu):
 @pytest.mark.parametrize("style", [*STYLES, declared])
 def test_a_training_step_reads_nothing_from_the_device(style, as_on_a_gpu):
     model = convert(network(style), zeros=True)
+    model(X)
     with HostTraffic() as traffic:
         model(X).sum().backward()
-    assert set(traffic.calls) == {"tensor"}  # the taps' indices, which only a CPU makes anew
+    assert traffic.calls == []
 
 
 @pytest.mark.parametrize("style", [Multiplying, Wiping])
@@ -257,7 +261,7 @@ def test_a_mask_that_changed_is_not_read_while_a_graph_is_recorded(as_on_a_gpu, 
         net[0].weight_mask.copy_(mask_for(net[0], shapes.disc(5)))
     with HostTraffic() as traffic:
         output = model(X)
-    assert set(traffic.calls) <= {"tensor"}
+    assert set(traffic.calls) <= {"tensor"}  # a first call copies the indices of the taps
     assert_close(output, stock(X))
 
 
@@ -281,3 +285,45 @@ def test_on_a_gpu_a_step_does_not_wait_and_can_be_recorded(style):
     next(model[0].buffers()).data.fill_(1)
     model(x).sum().backward()
     assert all(weight.grad.all() for weight in model[0].parameters())
+
+
+@pytest.mark.parametrize("tested_torch", [True, False])
+@pytest.mark.parametrize("style", [pruned, Multiplying, Wiping])
+def test_checkpointing_and_forward_mode_on_any_torch(style, tested_torch, either_device, monkeypatch):
+    def derivatives(net):
+        checkpoint(net, X, use_reentrant=False).square().mean().backward()
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(net(forward_ad.make_dual(X, X))).tangent
+        return [weight.grad for weight in net.parameters()], tangent
+
+    monkeypatch.setattr(torch_internals, "TESTED", tested_torch)
+    model, stock = twins_with_zero_holes(style)
+    assert_close(derivatives(model), derivatives(stock))
+    assert skips_holes(model[0])
+
+
+@pytest.mark.parametrize("tested_torch", [True, False])
+def test_taps_regrown_under_torch_func_get_gradients(tested_torch, either_device, monkeypatch):
+    def gradients(net):
+        def loss(parameters):
+            return torch.func.functional_call(net, parameters, X).square().mean()
+
+        before = torch.func.grad(loss)(dict(net.named_parameters()))
+        net[0].mask.data.fill_(1)
+        return before, torch.func.grad(loss)(dict(net.named_parameters()))
+
+    monkeypatch.setattr(torch_internals, "TESTED", tested_torch)
+    assert_close(*map(gradients, twins_with_zero_holes(Multiplying)))
+
+
+def test_a_watched_mask_keeps_its_address_and_can_be_copied_and_saved(as_on_a_gpu):
+    stock = network(Multiplying)
+    model = copy.deepcopy(stock)
+    address = model[0].mask.data_ptr()
+    convert(model)(X)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    assert model[0].mask.data_ptr() == address
+    model[0].mask.data.fill_(1)
+    for net in copies:
+        assert skips_holes(net[0])
+        assert_close(net(X), stock(X))

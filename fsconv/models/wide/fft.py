@@ -6,9 +6,6 @@ maxima outlive it, and the backward pass rebuilds each tile's gradient from thos
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -16,64 +13,37 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-# Pixels in a tile: a CPU wants it in cache, an accelerator wants few launches.
-_CPU_TILE = 1 << 18
+# Pixels in a tile. Each CPU thread wants its share in its own cache, and an accelerator wants few launches.
+_CPU_TILE = 1 << 17  # for each thread
 _ACCELERATOR_TILE = 1 << 25
 
 
-class _Plan(NamedTuple):
-    size: tuple[int, int]  # of the transforms
-    rows: int  # of the response that the pool covers
+class _Tiling(NamedTuple):
+    fft_size: tuple[int, int]
+    rows: int  # of the response, as far as the pool covers it
     columns: int
     images: list[slice]
     kernels: list[slice]
 
 
-def _plan(input: Tensor, weight: Tensor, pool: int) -> _Plan:
-    (images, _, height, width), (kernels, _, kernel_height, kernel_width) = input.shape, weight.shape
+def _choose_tiling(input: Tensor, weight: Tensor, pool: int) -> _Tiling:
+    images, _, height, width = input.shape
+    kernels, _, kernel_height, kernel_width = weight.shape
     # A valid convolution never reads the wrapped part of a circular one, so the input needs no margin.
-    size = next_fast_len(height, real=True), next_fast_len(width, real=True)
-    pixels = _CPU_TILE if input.device.type == "cpu" else _ACCELERATOR_TILE
-    maps = max(1, pixels // (size[0] * size[1]))
+    fft_size = next_fast_len(height, real=True), next_fast_len(width, real=True)
+    pixels = _CPU_TILE * torch.get_num_threads() if input.is_cpu else _ACCELERATOR_TILE
+    maps = max(1, pixels // (fft_size[0] * fft_size[1]))
     # A square tile reads the fewest spectra per map.
     image_step = max(1, min(images, int(maps**0.5)))
     kernel_step = min(kernels, maps // image_step)
     image_step = max(1, min(images, maps // kernel_step))
-    return _Plan(
-        size,
-        (height - kernel_height + 1) // pool * pool,
-        (width - kernel_width + 1) // pool * pool,
-        [slice(start, start + image_step) for start in range(0, images, image_step)],
-        [slice(start, start + kernel_step) for start in range(0, kernels, kernel_step)],
+    return _Tiling(
+        fft_size=fft_size,
+        rows=(height - kernel_height + 1) // pool * pool,
+        columns=(width - kernel_width + 1) // pool * pool,
+        images=[slice(start, start + image_step) for start in range(0, images, image_step)],
+        kernels=[slice(start, start + kernel_step) for start in range(0, kernels, kernel_step)],
     )
-
-
-def _for_each(work: Callable[[slice], None], parts: list[slice], device: torch.device) -> None:
-    """Run `work`, which writes disjoint results, on each part.
-
-    CPU threads take whole parts. Sharing each small op between them would move the tile from cache to
-    cache, and make every op wait for the slowest thread: on a busy machine, for a whole time slice.
-    """
-    threads = torch.get_num_threads()
-    # OMP_PROC_BIND pins this thread to one core, and new threads would inherit that.
-    pinned = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < threads
-    if device.type != "cpu" or threads == 1 or pinned or len(parts) < 2 * threads:
-        for part in parts:
-            work(part)
-        return
-    inference = torch.is_inference_mode_enabled()
-
-    def alone(part: slice) -> None:
-        if torch.get_num_threads() > 1:
-            torch.set_num_threads(1)
-        with torch.inference_mode(inference), torch.no_grad():  # a new thread inherits neither mode
-            work(part)
-
-    try:
-        with ThreadPoolExecutor(threads) as workers:
-            list(workers.map(alone, parts))
-    finally:
-        torch.set_num_threads(threads)  # the workers' setting also became the default for new threads
 
 
 def _conjugate_spectra(kernels: Tensor, size: tuple[int, int]) -> Tensor:
@@ -91,95 +61,102 @@ def _mix(images: Tensor, kernels: Tensor) -> Tensor:
 
 
 def _forward(
-    input: Tensor, weight: Tensor, bias: Tensor, pool: int, locate: bool
+    input: Tensor, weight: Tensor, bias: Tensor, pool: int, keep_positions: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The output, and if `locate` the flat position of each maximum in the covered response."""
-    plan = _plan(input, weight, pool)
-    output = input.new_empty(len(input), len(weight), plan.rows // pool, plan.columns // pool)
-    positions = torch.empty_like(output, dtype=torch.int32) if locate else None
-    spectra = [torch.fft.rfft2(input[images], s=plan.size) for images in plan.images]
-
-    def respond(kernels: slice) -> None:
+    """The output, and if `keep_positions` the flat position of each maximum in the covered response."""
+    tiling = _choose_tiling(input, weight, pool)
+    output = input.new_empty(len(input), len(weight), tiling.rows // pool, tiling.columns // pool)
+    positions = torch.empty_like(output, dtype=torch.int32) if keep_positions else None
+    spectra = [torch.fft.rfft2(input[images], s=tiling.fft_size) for images in tiling.images]
+    for kernels in tiling.kernels:
         # The conjugate makes it a cross-correlation, like torch's. Scaling here saves a pass over each tile.
-        filters = _conjugate_spectra(weight[kernels] / (plan.size[0] * plan.size[1]), plan.size)
-        for images, spectrum in zip(plan.images, spectra, strict=True):
-            response = torch.fft.irfft2(_mix(spectrum, filters), s=plan.size, norm="forward")
-            response = response[..., : plan.rows, : plan.columns] + bias[kernels, : plan.rows, : plan.columns]
+        filters = _conjugate_spectra(
+            weight[kernels] / (tiling.fft_size[0] * tiling.fft_size[1]), tiling.fft_size
+        )
+        for images, spectrum in zip(tiling.images, spectra, strict=True):
+            response = torch.fft.irfft2(_mix(spectrum, filters), s=tiling.fft_size, norm="forward")
+            response = (
+                response[..., : tiling.rows, : tiling.columns]
+                + bias[kernels, : tiling.rows, : tiling.columns]
+            )
             if positions is None:
                 by_rows = response.unflatten(2, (-1, pool)).amax(3)
                 output[images, kernels] = by_rows.unflatten(3, (-1, pool)).amax(4)
             else:
                 pooled = F.max_pool2d(response, pool, return_indices=True)
                 output[images, kernels], positions[images, kernels] = pooled
-
-    _for_each(respond, plan.kernels, input.device)
     return output.relu_(), positions
 
 
-def _places(plan: _Plan, positions: Tensor, width: int) -> Tensor:
+def _flat_indices(tiling: _Tiling, positions: Tensor, width: int) -> Tensor:
     """Positions (..., h, w) in the covered response as flat indices (..., h * w) into maps `width` wide."""
     flat = positions.flatten(-2).long()
-    return flat + flat // plan.columns * (width - plan.columns)
+    return flat + flat // tiling.columns * (width - tiling.columns)
 
 
-def _bias_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, size: torch.Size) -> Tensor:
+def _bias_gradient(tiling: _Tiling, gradient: Tensor, positions: Tensor, size: torch.Size) -> Tensor:
     result = gradient.new_zeros(size)
     # One image's positions are distinct, so the sum has one order on every device.
     for values, where in zip(gradient, positions, strict=True):
-        result.flatten(1).scatter_add_(1, _places(plan, where, size[2]), values.flatten(1))
+        result.flatten(1).scatter_add_(1, _flat_indices(tiling, where, size[2]), values.flatten(1))
     return result
 
 
-def _unpool(plan: _Plan, gradient: Tensor, positions: Tensor) -> Tensor:
-    """The gradient of the response, (n, k, *plan.size), from that of its pooled maxima."""
-    maps = gradient.new_zeros(*gradient.shape[:2], *plan.size)
-    maps.flatten(2).scatter_(2, _places(plan, positions, plan.size[1]), gradient.flatten(2))
+def _unpool(tiling: _Tiling, gradient: Tensor, positions: Tensor) -> Tensor:
+    """The gradient of the response, (n, k, *tiling.fft_size), from that of its pooled maxima."""
+    maps = gradient.new_zeros(*gradient.shape[:2], *tiling.fft_size)
+    maps.flatten(2).scatter_(2, _flat_indices(tiling, positions, tiling.fft_size[1]), gradient.flatten(2))
     return maps
 
 
-def _weight_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, input: Tensor, like: Tensor) -> Tensor:
+def _weight_gradient(
+    tiling: _Tiling, gradient: Tensor, positions: Tensor, input: Tensor, like: Tensor
+) -> Tensor:
     result = torch.zeros_like(like)
-    spectra = [torch.fft.rfft2(input[images], s=plan.size).conj_physical_() for images in plan.images]
-
-    def correlate(kernels: slice) -> None:
+    spectra = [torch.fft.rfft2(input[images], s=tiling.fft_size).conj_physical_() for images in tiling.images]
+    if not spectra:  # an empty batch
+        return result
+    for kernels in tiling.kernels:
         # Each image of a tile has its own accumulator, which leaves one reduction for the very end.
         sums = spectra[0].new_zeros(len(spectra[0]), len(like[kernels]), *spectra[0].shape[1:])
-        for images, spectrum in zip(plan.images, spectra, strict=True):
-            response = torch.fft.rfft2(_unpool(plan, gradient[images, kernels], positions[images, kernels]))
+        for images, spectrum in zip(tiling.images, spectra, strict=True):
+            response = torch.fft.rfft2(_unpool(tiling, gradient[images, kernels], positions[images, kernels]))
             sums[: len(spectrum)].addcmul_(response[:, :, None], spectrum[:, None])
         # `irfft2(total.conj())`, for only the rows that the kernels have.
-        rows = torch.fft.fft(sums.sum(0), dim=-2)[..., : like.shape[2], :] / plan.size[0]
-        result[kernels] = torch.fft.hfft(rows, n=plan.size[1], norm="forward")[..., : like.shape[3]]
-
-    _for_each(correlate, plan.kernels if spectra else [], input.device)
+        rows = torch.fft.fft(sums.sum(0), dim=-2)[..., : like.shape[2], :] / tiling.fft_size[0]
+        result[kernels] = torch.fft.hfft(rows, n=tiling.fft_size[1], norm="forward")[..., : like.shape[3]]
     return result
 
 
-def _input_gradient(plan: _Plan, gradient: Tensor, positions: Tensor, weight: Tensor, like: Tensor) -> Tensor:
-    if not plan.images:
+def _input_gradient(
+    tiling: _Tiling, gradient: Tensor, positions: Tensor, weight: Tensor, like: Tensor
+) -> Tensor:
+    if not tiling.images:
         return torch.zeros_like(like)
-    sums = torch.fft.rfft2(torch.zeros_like(like), s=plan.size)
-    for kernels in plan.kernels:
-        filters = _conjugate_spectra(weight[kernels], plan.size).conj_physical_().transpose(0, 1)
-        for images in plan.images:
-            response = torch.fft.rfft2(_unpool(plan, gradient[images, kernels], positions[images, kernels]))
+    sums = torch.fft.rfft2(torch.zeros_like(like), s=tiling.fft_size)
+    for kernels in tiling.kernels:
+        filters = _conjugate_spectra(weight[kernels], tiling.fft_size).conj_physical_().transpose(0, 1)
+        for images in tiling.images:
+            response = torch.fft.rfft2(_unpool(tiling, gradient[images, kernels], positions[images, kernels]))
             sums[images] += _mix(response, filters)
-    return torch.fft.irfft2(sums, s=plan.size)[..., : like.shape[2], : like.shape[3]]
+    return torch.fft.irfft2(sums, s=tiling.fft_size)[..., : like.shape[2], : like.shape[3]]
 
 
 def _differentiable_gradients(
-    plan: _Plan, gradient: Tensor, positions: Tensor, input: Tensor, weight: Tensor, bias_size: torch.Size
+    tiling: _Tiling, gradient: Tensor, positions: Tensor, input: Tensor, weight: Tensor, bias_size: torch.Size
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of input, weight and bias by ops that autograd can follow. This holds whole responses."""
     if len(input) == 0:
         return torch.zeros_like(input), torch.zeros_like(weight), input.new_zeros(bias_size)
-    response = _unpool(plan, gradient, positions)
+    response = _unpool(tiling, gradient, positions)
     spectra = torch.fft.rfft2(response)
-    input_spectra = torch.einsum("nkyx,kcyx->ncyx", spectra, torch.fft.rfft2(weight, s=plan.size))
-    weight_spectra = torch.einsum("nkyx,ncyx->kcyx", spectra.conj(), torch.fft.rfft2(input, s=plan.size))
+    input_spectra = torch.einsum("nkyx,kcyx->ncyx", spectra, torch.fft.rfft2(weight, s=tiling.fft_size))
+    weight_spectra = torch.einsum(
+        "nkyx,ncyx->kcyx", spectra.conj(), torch.fft.rfft2(input, s=tiling.fft_size)
+    )
     return (
-        torch.fft.irfft2(input_spectra, s=plan.size)[..., : input.shape[2], : input.shape[3]],
-        torch.fft.irfft2(weight_spectra, s=plan.size)[..., : weight.shape[2], : weight.shape[3]],
+        torch.fft.irfft2(input_spectra, s=tiling.fft_size)[..., : input.shape[2], : input.shape[3]],
+        torch.fft.irfft2(weight_spectra, s=tiling.fft_size)[..., : weight.shape[2], : weight.shape[3]],
         response.sum(0)[:, : bias_size[1], : bias_size[2]],
     )
 
@@ -187,7 +164,7 @@ def _differentiable_gradients(
 class _FftConvReluPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, pool: int) -> Tensor:
-        output, positions = _forward(input, weight, bias, pool, locate=True)
+        output, positions = _forward(input, weight, bias, pool, keep_positions=True)
         ctx.save_for_backward(input, weight, output, positions)
         ctx.pool, ctx.bias_size = pool, bias.shape
         return output
@@ -195,15 +172,15 @@ class _FftConvReluPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, output, positions = ctx.saved_tensors
-        plan = _plan(input, weight, ctx.pool)
+        tiling = _choose_tiling(input, weight, ctx.pool)
         gradient = gradient.where(output > 0, 0)
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         if torch.is_grad_enabled():  # create_graph=True
-            return *_differentiable_gradients(plan, gradient, positions, input, weight, ctx.bias_size), None
+            return *_differentiable_gradients(tiling, gradient, positions, input, weight, ctx.bias_size), None
         return (
-            _input_gradient(plan, gradient, positions, weight, input) if needs_input else None,
-            _weight_gradient(plan, gradient, positions, input, weight) if needs_weight else None,
-            _bias_gradient(plan, gradient, positions, ctx.bias_size) if needs_bias else None,
+            _input_gradient(tiling, gradient, positions, weight, input) if needs_input else None,
+            _weight_gradient(tiling, gradient, positions, input, weight) if needs_weight else None,
+            _bias_gradient(tiling, gradient, positions, ctx.bias_size) if needs_bias else None,
             None,
         )
 
@@ -212,8 +189,16 @@ class _FftConvReluPool(torch.autograd.Function):
 def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -> Tensor:
     """`F.max_pool2d(F.relu(F.conv2d(input, weight) + bias), pool)`, without the full response maps.
 
-    input: (N, C, H, W); weight: (K, C, h, w); bias: (K, H - h + 1, W - w + 1).
     Half-precision tensors are computed in float32. A NaN or an infinity spoils its whole image.
+
+    Args:
+        input: (N, C, H, W).
+        weight: (K, C, h, w).
+        bias: (K, H - h + 1, W - w + 1), a value for each kernel and position.
+        pool: The side of the max-pool.
+
+    Returns:
+        (N, K, (H - h + 1) // pool, (W - w + 1) // pool).
     """
     if input.ndim != 4 or weight.ndim != 4 or input.shape[1] != weight.shape[1]:
         raise ValueError(
@@ -235,4 +220,4 @@ def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -
     input, weight, bias = (tensor.to(working_type).contiguous() for tensor in (input, weight, bias))
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or bias.requires_grad):
         return _FftConvReluPool.apply(input, weight, bias, pool).to(result_type)
-    return _forward(input, weight, bias, pool, locate=False)[0].to(result_type)
+    return _forward(input, weight, bias, pool, keep_positions=False)[0].to(result_type)

@@ -82,10 +82,13 @@ class Patches:
                     f"image {index} is {size}: each must be (channels, height, width), with the same "
                     f"channels, and no smaller than the kernel, {shape.kernel_size}"
                 )
-        self.images, self.shape, self.channels = images, shape, sizes[0][0]
+        self.images = images
+        self.shape = shape
+        self.channels = sizes[0][0]
         self.random = np.random.default_rng(seed)
         chosen = self.random.integers(len(images), size=count)
         room = np.array(sizes, np.int64)[:, 1:] - np.array(shape.kernel_size, np.int64) + 1
+        # A row for each patch: its image, top and left.
         self.places = np.column_stack([chosen, self.random.integers(room[chosen])])
 
     def batches(self, size: int, device: torch.device | str = "cpu") -> Iterator[Tensor]:
@@ -106,7 +109,9 @@ def whitening(batches: Iterator[Tensor], dimensions: int) -> tuple[Tensor, Tenso
     first = next(batches)
     # Products about a rough mean keep float32 accurate; their totals are float64.
     shift = first.mean(0)
-    count, total, products = len(first), (first - shift).sum(0).double(), _products(first - shift).double()
+    count = len(first)
+    total = (first - shift).sum(0).double()
+    products = _products(first - shift).double()
     for batch in batches:
         batch = batch - shift
         count += len(batch)
@@ -119,7 +124,8 @@ def whitening(batches: Iterator[Tensor], dimensions: int) -> tuple[Tensor, Tenso
     kept = min(dimensions, int((variances > _RANK_TOLERANCE * variances[-1]).sum()))
     if not kept:
         raise ValueError("all patches are the same, so there is nothing to learn kernels from")
-    return (shift + mean).float(), (axes[:, -kept:] / variances[-kept:].sqrt()).T.flip(0).float()
+    components = (axes[:, -kept:] / variances[-kept:].sqrt()).T.flip(0)  # the largest variance first
+    return (shift + mean).float(), components.float()
 
 
 def _products(rows: Tensor) -> Tensor:
@@ -148,8 +154,19 @@ def pretrain(
     """Learn `units` kernels from images (C, H, W) of any sizes, which may be memory-mapped.
 
     The kernels apply to pixels on the scale of `images`. Over the patches, each one's response has
-    mean 0 and variance 1. `dimensions` is the number of principal components, by default 65% of all.
-    `report` is called after each step with the share of the steps that are done.
+    mean 0 and variance 1.
+
+    Args:
+        images: Arrays with equally many channels.
+        kernel_size: A 2D `Shape`, or an int or tuple for the full box.
+        units: The number of the autoencoder's hidden units, each of which becomes a kernel.
+        patches: The number of random patches to learn from.
+        dimensions: The number of principal components to keep; by default 65% of a patch's values.
+        epochs: The autoencoder's passes over the patches.
+        batch_size: The patches in one step.
+        seed: Fixes the patches and the initial weights.
+        device: Where to compute. The result is on the CPU.
+        report: Called after each step with the share of the steps that are done.
     """
     if min(units, epochs, batch_size, patches, 1 if dimensions is None else dimensions) < 1:
         raise ValueError("units, patches, dimensions, epochs and batch_size must be at least 1")
