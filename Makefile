@@ -19,10 +19,19 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/pytest bench --benchmark-quiet $(ARGS)
+	$(BIN)/python bench/run.py $(ARGS)
 
-gpu: $(READY)
-	$(BIN)/python bench/gpu.py $(ARGS)
+# A machine with a GPU often has no network. Where $(PYTHON) has a CUDA torch, this builds in place with no pip.
+gpu:
+	@mkdir -p build
+	@if $(PYTHON) -c 'import torch; assert torch.version.cuda' 2>/dev/null; then \
+		$(PYTHON) setup.py build_ext --inplace >build/build.log 2>&1 || { cat build/build.log; exit 1; }; \
+		python=$(PYTHON); \
+	else \
+		$(MAKE) --silent $(READY) || exit 1; \
+		python=$(BIN)/python; \
+	fi; \
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $$python bench/gpu.py $(ARGS)
 
 clean:
 	rm -rf .venv build fsconv.egg-info fsconv/_C.*.so

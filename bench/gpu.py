@@ -1,129 +1,247 @@
-"""Runs the GPU tests, compute-sanitizer and the GPU benchmark offline, and prints the table last.
+"""Runs the GPU tests, then the headline timings, then `fsconv demo`. It needs no network.
 
-Compiling takes most of the time, so the tests and the benchmark's compilations are spread over the cores.
-Whatever has not run when the time is up is reported as such.
+The tests' verdict is printed first, and again at the top of the summary. Whatever has not run when its share
+of the time is up is reported as such, and fails the command.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
-from statistics import geometric_mean
+from typing import NamedTuple
 
 import torch
-import triton
-from gpu_cases import all_cases, compile_case, copy_bandwidth, measure
+from gpu_cases import DTYPES, Case, Measured, list_cases, tiny_case
+from gpu_tables import kernel_list, timing_tables
+from gpu_workers import OUT_OF_TIME, measure_cases
+from networks import NETWORKS
+from workloads import LAYOUTS
 
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-ROUTES = "tests/kernels/test_gpu_routes.py"
-TESTS = [ROUTES, "tests/kernels/test_gpu_device.py", "tests/test_backends.py", "-k", "triton or test_gpu"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:benchmark"]
+TESTS = [
+    "tests/kernels/test_gpu_routes.py",
+    "tests/kernels/test_gpu_halo.py",
+    "tests/kernels/test_gpu_device.py",
+    "tests/test_backends.py",
+    "tests/training/test_steps.py",
+]
+GPU_BACKENDS_ONLY = "(not test_backends.py or triton or halo)"
+LARGE = "2_to_the_31"  # these tests run one after another, for the memory that they take
+SANITIZED = ["tests/kernels/test_gpu_routes.py", "tests/kernels/test_gpu_halo.py", "-k", "exact"]
+NO_TESTS_SELECTED = 5  # pytest's exit status
+DEMO = [sys.executable, "-m", "fsconv", "demo"]
+DEMO_READERS = ("soundfile", "soxr")
+WORKER_BYTES = 4 * 2**30  # of the card's memory, for each byte of an element
+
+# By when each stage must end, as shares of --minutes. A stage that ends early leaves its time to the next.
+TESTS_END, WARM_UP_END, TIMING_END = 0.45, 0.7, 0.87
 
 
-def run_together(commands, log, deadline, **environment):
-    """Runs the commands at once, and says how the worst of them ended."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
-    with log.open("w") as file:
-        jobs = [subprocess.Popen(c, cwd=ROOT, env=environment, stdout=file, stderr=file) for c in commands]
-        codes = []
+class Verdict(NamedTuple):
+    is_fine: bool
+    text: str
+
+
+class Job:
+    """A command that runs beside this process, with its output in a log."""
+
+    def __init__(self, command: list[str], log: Path, **environment: str) -> None:
+        self.log = log
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                command,
+                cwd=ROOT,
+                env=os.environ | environment,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # so that its own workers can be stopped with it
+            )
+
+    def wait(self, deadline: float) -> int | None:
+        """Its exit status, or None if it had to be stopped."""
+        try:
+            return self.process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGINT)  # pytest then reports what it has run
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(3)
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+    def lines(self) -> list[str]:
+        return self.log.read_text(errors="replace").strip().splitlines() or ["no output"]
+
+
+def judge(statuses: dict[Job, int | None]) -> Verdict:
+    """The worst of how the jobs ended, their last lines, and the first few tests that failed."""
+    is_fine = bool(statuses) and all(status == 0 for status in statuses.values())
+    only_late = bool(statuses) and not any(statuses.values())
+    word = "passed" if is_fine else "OUT OF TIME" if only_late else "FAILED"
+    lines = [f"{word} ({'; '.join(job.lines()[-1][:200] for job in statuses) or 'no test was selected'})"]
+    for job, status in statuses.items():
+        if status != 0:
+            failures = [line[:160] for line in job.lines() if line.startswith(("FAILED", "ERROR"))]
+            lines += [*failures[:8], f"see {job.log}"]
+    return Verdict(is_fine, "\n  ".join(lines))
+
+
+def run_tests(files: list[str], processes: int, out: Path, deadline: float) -> Verdict:
+    missing = [file for file in files if not (ROOT / file.partition("::")[0]).exists()]
+    present = [file for file in files if file not in missing]
+    if not present:
+        return Verdict(False, f"FAILED (missing: {', '.join(missing)})")
+    side_by_side = ["-n", str(processes), "--dist", "worksteal"] if processes > 1 else []
+    commands = {
+        "tests": [*PYTEST, *present, *side_by_side, "-k", f"{GPU_BACKENDS_ONLY} and not {LARGE}"],
+        "large-tests": [*PYTEST, *present, "-k", f"{GPU_BACKENDS_ONLY} and {LARGE}"],
+    }
+    jobs = [Job(command, out / f"{name}.log", OMP_NUM_THREADS="1") for name, command in commands.items()]
+    try:
+        statuses = {job: job.wait(deadline) for job in jobs}
+    finally:
         for job in jobs:
-            try:
-                codes.append(job.wait(max(deadline - time.monotonic(), 0)))
-            except subprocess.TimeoutExpired:
-                job.kill()
-    verdict = "FAILED" if any(codes) else "OUT OF TIME" if len(codes) < len(jobs) else "passed"
-    return verdict if verdict == "passed" else f"{verdict}, see {log}"
+            job.stop()
+    verdict = judge({job: status for job, status in statuses.items() if status != NO_TESTS_SELECTED})
+    if missing:
+        return Verdict(False, f"FAILED (missing: {', '.join(missing)}); the others: {verdict.text}")
+    return verdict
 
 
-def test_commands(workers):
-    listing = subprocess.check_output([*PYTEST, "--collect-only", *TESTS], cwd=ROOT, text=True)
-    tests = [line for line in listing.splitlines() if "::" in line]
-    large = [test for test in tests if "2_to_the_31" in test]  # one after another, for the memory they take
-    rest = [test for test in tests if test not in large]
-    return [[*PYTEST, *share] for share in (large, *(rest[i::workers] for i in range(workers))) if share]
-
-
-def sanitize(log, deadline):
+def run_sanitizer(out: Path, deadline: float) -> Verdict:
     places = os.pathsep.join([os.environ["PATH"], os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"])
-    if not (sanitizer := shutil.which("compute-sanitizer", path=places)):
-        return "not installed"
-    command = [sanitizer, "--error-exitcode", "1", *PYTEST, f"{ROUTES}::test_small_integers_are_exact"]
+    sanitizer = shutil.which("compute-sanitizer", path=places)
+    if sanitizer is None:
+        return Verdict(False, "NOT RUN, since it is not installed")
+    command = [sanitizer, "--error-exitcode", "1", *PYTEST, *SANITIZED]
     # Inside torch's pool of memory, an access out of bounds would go unseen.
-    return run_together([command], log, deadline, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    job = Job(command, out / "sanitizer.log", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return judge({job: job.wait(deadline)})
 
 
-def print_tables(rows, bandwidth):
-    tables = defaultdict(list)
-    for row in rows:
-        tables[row["table"]].append(row)
-    for title, table in tables.items():
-        print(f"\n{title:52} {'ms':>8} {'TFLOP/s':>8} {'of copy':>8} {'x masked':>8}")
-        ratios = [row["masked_seconds"] / row["seconds"] for row in table]
-        for row, ratio in zip(table, ratios, strict=True):
-            seconds, speed = row["seconds"], ""
-            if "flops" in row:
-                speed = f"{row['flops'] / seconds / 1e12:8.1f} {row['bytes'] / seconds / bandwidth:8.0%}"
-            print(f"  {row['name']:50} {seconds * 1e3:8.3f} {speed:17} {ratio:8.2f}")
-        print(f"  {'geometric mean':77} {geometric_mean(ratios):8.2f} (least {min(ratios):.2f})")
+def run_demo(out: Path, deadline: float) -> Verdict:
+    if lacking := [name for name in DEMO_READERS if importlib.util.find_spec(name) is None]:
+        return Verdict(True, f"NOT RUN, since this Python lacks its readers: pip install {' '.join(lacking)}")
+    job = Job(DEMO, out / "demo.log")
+    verdict = judge({job: job.wait(deadline)})
+    accuracy = [line for line in job.lines() if line.startswith("held out")]
+    return verdict._replace(text="\n  ".join([verdict.text, *accuracy]))
 
 
-def main():
+def judge_timings(results: list[Measured], failures: dict[Case, str], out: Path) -> Verdict:
+    if not failures:
+        return Verdict(True, f"all {len(results)} cases ran")
+    log = out / "timings.log"
+    log.write_text("\n".join(f"{case}: {reason}" for case, reason in failures.items()))
+    errors = {case: reason for case, reason in failures.items() if reason != OUT_OF_TIME}
+    lines = [f"{'FAILED' if errors else 'OUT OF TIME'} ({len(results)} cases ran, {len(failures)} did not)"]
+    lines += [f"{case}: {reason.splitlines()[0][:160]}" for case, reason in errors.items()][:5]
+    return Verdict(False, "\n  ".join([*lines, f"see {log}"]))
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", ROOT / "build" / "gpu")))
-    parser.add_argument("--minutes", type=float, default=8)
-    parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument(
-        "--only", default="", help="the cases that have all these words, as 'birdsong step bf16'"
+    add = parser.add_argument
+    add(
+        "--out", type=Path, default=os.environ.get("OUT", ROOT / "build" / "gpu"), help="for logs and figures"
     )
-    parser.add_argument("--no-tests", action="store_true", help="the benchmark alone")
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"], help="cpu tries out this script")
-    parser.add_argument("--compile", type=int, nargs=2, help=argparse.SUPPRESS)  # a worker's share: i of n
-    options = parser.parse_args()
-    device, out = options.device, options.out.resolve()
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU")
-    cases = [case for case in all_cases() if set(options.only.split()) <= case.words]
-    if options.compile:
-        for case in cases[options.compile[0] :: options.compile[1]]:
-            compile_case(case, device, options.batch)
-        return 0
+    add("--minutes", type=float, default=4.5, help="for everything (default 4.5)")
+    add("--batch", type=int, default=256, help="of the layers (default 256)")
+    add("--precision", nargs="+", choices=DTYPES, default=["bf16"])
+    add("--layout", nargs="+", choices=LAYOUTS, default=["channels-last"])
+    add("--networks", nargs="*", choices=NETWORKS, default=["birdsong"], help="whose training step is timed")
+    add("--best-stock", action="store_true", help="also time dilated layers and shifted matrix products")
+    add("--only", default="", metavar="WORDS", help="the cases with all these words, as 'birdsong 2 layer'")
+    add("--tests", nargs="+", default=TESTS, metavar="FILE", help="other test files")
+    add("--sanitize", action="store_true", help="also run compute-sanitizer, with as many minutes again")
+    add("--no-tests", action="store_true")
+    add("--no-timings", action="store_true")
+    add("--no-demo", action="store_true")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries out this script, with no graphs")
+    return parser
 
-    start, budget = time.monotonic(), 60 * options.minutes
+
+def choose_cases(options: argparse.Namespace) -> list[Case]:
+    cases = [tiny_case(options.device)]
+    for precision in options.precision:
+        for layout in options.layout:
+            settings = options.batch, options.device, options.networks, options.best_stock
+            cases += list_cases(precision, layout, *settings)
+    return [case for case in cases if set(options.only.split()) <= set(str(case).split())]
+
+
+def count_workers(options: argparse.Namespace, cores: int) -> int:
+    if options.device == "cpu":
+        return cores
+    element_bytes = max(DTYPES[precision].itemsize for precision in options.precision)
+    that_fit = torch.cuda.get_device_properties(0).total_memory // (WORKER_BYTES * element_bytes)
+    return max(1, min(cores, that_fit))
+
+
+def describe_machine(device: str) -> str:
+    if device == "cpu":
+        return f"The CPU in place of a GPU, torch {torch.__version__}"
+    triton = (
+        importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else "missing"
+    )
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton}"
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU; --device cpu tries out the script without one")
+    cases = choose_cases(options)
+    if not cases:
+        parser.error(f"no case has all the words {options.only!r}")
+    out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    workers = min(len(os.sched_getaffinity(0)), 12)
-    checks = {}
-    if not options.no_tests:
-        checks["tests"] = run_together(test_commands(workers), out / "tests.log", start + 0.35 * budget)
-        checks["compute-sanitizer"] = sanitize(out / "sanitizer.log", start + 0.45 * budget)
-    shares = [
-        [sys.executable, Path(__file__).resolve(), *sys.argv[1:], "--compile", str(i), str(workers)]
-        for i in range(workers)
-    ]
-    run_together(shares, out / "compile.log", start + 0.6 * budget)
+    cores = min(len(os.sched_getaffinity(0)), 16)
+    start = time.monotonic()
+    budget = 60 * options.minutes
+    verdicts: dict[str, Verdict] = {}
 
-    machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    figures = {"machine": machine, "torch": torch.__version__, "triton": triton.__version__}
-    figures |= {"copy_bytes_per_second": copy_bandwidth(device), "checks": checks, "rows": []}
-    for case in cases:
-        if time.monotonic() > start + 0.95 * budget:
-            break
-        figures["rows"].append(measure(case, device, options.batch))
+    def report(stage: str, verdict: Verdict) -> None:
+        verdicts[stage] = verdict
+        print(f"{stage}: {verdict.text}\n  [after {time.monotonic() - start:.0f} s]", flush=True)
+
+    if not options.no_tests:
+        report("tests", run_tests(options.tests, max(1, cores - 1), out, start + TESTS_END * budget))
+    results: list[Measured] = []
+    if not options.no_timings:
+        deadlines = start + WARM_UP_END * budget, start + TIMING_END * budget
+        results, failures = measure_cases(cases, count_workers(options, cores), *deadlines)
+        print(f"\n{kernel_list(results)}\n")
+        report("timings", judge_timings(results, failures, out))
+        figures = [result._asdict() | {"case": result.case._asdict()} for result in results]
         (out / "figures.json").write_text(json.dumps(figures, indent=1))
-    done, bandwidth = len(figures["rows"]), figures["copy_bytes_per_second"]
-    checks["benchmark"] = (
-        "passed" if done == len(cases) else f"OUT OF TIME after {done} of {len(cases)} cases"
-    )
-    print(
-        f"{machine}, torch {torch.__version__}, triton {triton.__version__}, copy {bandwidth / 1e9:.0f} GB/s"
-    )
-    print_tables(figures["rows"], bandwidth)
-    print("\n" + "; ".join(f"{name}: {verdict}" for name, verdict in checks.items()))
-    return int(any(verdict not in ("passed", "not installed") for verdict in checks.values()))
+    if options.sanitize:
+        paused = time.monotonic()
+        report("compute-sanitizer", run_sanitizer(out, paused + budget))
+        budget += time.monotonic() - paused
+    if not options.no_demo:
+        report("demo", run_demo(out, start + budget))
+
+    verdict_lines = "\n".join(f"{stage}: {verdict.text}" for stage, verdict in verdicts.items())
+    summary = "\n\n".join([verdict_lines, describe_machine(options.device), timing_tables(results)])
+    (out / "summary.md").write_text(f"{summary}\n\n{kernel_list(results)}\n", encoding="utf-8")
+    print(f"\n===== Summary =====\n{summary}")
+    return 0 if all(verdict.is_fine for verdict in verdicts.values()) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,65 @@
+"""The one timer, for the CPU and for CUDA."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+
+LONG_CALL = 3.0  # seconds. Such a call evens out its own noise, and its set-up is a negligible part of it
+BURST = 0.005  # seconds. Shorter calls are repeated, so that the clock and the wait for a GPU don't count
+MIN_ROUNDS = 3
+
+
+def time_call(call: Call, repeats: int = 1, device: str = "cpu") -> float:
+    """The mean seconds of `repeats` calls in a row, until the device has finished them."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu") -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that all of them meet the same noise.
+
+    The first call of each is a warm-up, unless it takes longer than LONG_CALL: then it is the only one. So
+    whatever compiles on its first call must have been called before. The others take turns for about
+    `seconds` in all, and for at least MIN_ROUNDS rounds.
+    """
+    first = {name: time_call(call, device=device) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls if first[name] <= LONG_CALL}
+    repeats = {name: _repeats(calls[name], first[name], device) for name in samples}
+
+    stop = time.perf_counter() + seconds
+    rounds = 0
+    while samples and (rounds < MIN_ROUNDS or time.perf_counter() < stop):
+        for name, times in samples.items():
+            times.append(time_call(calls[name], repeats[name], device))
+        rounds += 1
+    return first | {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _repeats(call: Call, first_seconds: float, device: str) -> int:
+    """How many calls fill a burst. The first call of a short function is mostly set-up, so it runs again."""
+    if first_seconds > 20 * BURST:
+        return 1
+    return max(1, round(BURST / time_call(call, device=device)))
+
+
+def as_cuda_graph(call: Call) -> Call:
+    """A replay of the call's kernels, which takes the host out of its time.
+
+    The current stream must not be the default one, which can't be captured. A backward pass runs on the
+    stream of its forward pass, so that one must have run on the current stream too.
+    """
+    for _ in range(2):  # an optimiser makes its state in the first step
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        call()
+    return lambda keeps_tensors_alive=call: graph.replay()
