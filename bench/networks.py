@@ -28,6 +28,9 @@ def training_step(net: nn.Module, x: Tensor, dtype: torch.dtype = torch.float32)
     """Forward, loss, backward and a fused AdamW update. A 16-bit `dtype` means autocast."""
     # The rate is tiny so that the share of active units, on which our speed depends, stays as initialised.
     optimizer = torch.optim.AdamW(net.parameters(), lr=1e-9, fused=True, capturable=x.is_cuda)
+    for parameter in net.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()  # makes its state now, since a slow network's first step is also its timed one
     targets = torch.rand(len(x), net.head[-1].out_features, device=x.device)
 
     def step() -> None:

@@ -57,7 +57,7 @@ def as_cuda_graph(call: Call) -> Call:
     The current stream must not be the default one, which can't be captured. A backward pass runs on the
     stream of its forward pass, so that one must have run on the current stream too.
     """
-    for _ in range(2):  # an optimiser makes its state in the first step
+    for _ in range(2):  # compiling and cuDNN's search can't be captured
         call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):

@@ -13,7 +13,7 @@ from timing import Call, time_in_turns
 
 import fsconv
 from cpu_tables import Run
-from fsconv.shaping.layers import Stage
+from fsconv.shaping.layers import DesignState
 
 Calls = dict[str, Call]  # "ours", and the peers by name
 
@@ -33,14 +33,14 @@ def explicit_design(correlation: object, dfmax: int = 9) -> tuple[list[set], lis
 
     It gets the easier problem: one column for each pair of mirrored lags, and no more steps than it needs.
     """
-    stage = Stage.start(correlation)
+    state = DesignState.start(correlation)
     shapes, solves = [], []
     for layer in range(8):
         if layer in (2, 4, 6):
-            stage = stage.pooled((2, 2))
-        target, reached, radius = stage.target[0, 0], stage.reached[0, 0], stage.radius[0]
-        shifted = np.lib.stride_tricks.sliding_window_view(np.pad(reached, radius), reached.shape)
-        lags = np.argwhere(stage.known)[target.size // 2 :] - radius  # the origin, and one of each pair
+            state = state.pooled((2, 2))
+        target, response, radius = state.target[0, 0], state.response[0, 0], state.radius[0]
+        shifted = np.lib.stride_tricks.sliding_window_view(np.pad(response, radius), response.shape)
+        lags = np.argwhere(state.known)[target.size // 2 :] - radius  # the origin, and one of each pair
         columns = shifted[radius - lags[:, 0], radius - lags[:, 1]].reshape(len(lags), -1)
         columns += columns[:, ::-1]
         columns *= 1e3  # lars_path has absolute thresholds
@@ -52,7 +52,7 @@ def explicit_design(correlation: object, dfmax: int = 9) -> tuple[list[set], lis
         knot = too_many[0] if len(too_many) else -1
         chosen = lags[1:][live[:, knot]]
         shapes.append({(0, 0), *map(tuple, chosen), *map(tuple, -chosen)})
-        stage = replace(stage, reached=(path[:, knot] @ columns).reshape(stage.reached.shape))
+        state = replace(state, response=(path[:, knot] @ columns).reshape(state.response.shape))
     return shapes, solves
 
 
@@ -107,8 +107,8 @@ def lasso(rows: int, columns: int, dfmax: int, group: int = 1) -> Calls:
 
 
 CASES = {
-    "`design_shapes`, 8 layers, radius 50": partial(eight_layers, 50, with_peers=True),
     "`design_shapes`, 8 layers, radius 8": partial(eight_layers, 8),
+    "`design_shapes`, 8 layers, radius 50": partial(eight_layers, 50, with_peers=True),
     "`design_shapes`, 8 layers, radius 160": partial(eight_layers, 160),
     "`correlation`, 5 of about 60 x 70, radius 8": partial(correlation, 5, 60, 70, 8),
     "`correlation`, 8,000 of about 28 x 30, radius 6": partial(correlation, 8000, 28, 28, 6),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnxruntime
 import torch
+from memory import added_bytes
 from networks import NETWORKS, preset_network, training_step
 from peers import layer_call, stock_layers
 from report import Row, megabytes, milliseconds, speed_up
@@ -52,31 +53,15 @@ def convolutions(net: nn.Module) -> list[str]:
     return [name.removesuffix(".weight") for name, weight in net.named_parameters() if weight.ndim > 2]
 
 
-def saved_bytes(net: nn.Module, call: Call) -> int:
-    """What a call keeps for the backward pass, apart from the network's own tensors."""
-    own = {tensor.data_ptr() for tensor in (*net.parameters(), *net.buffers())}
-    saved = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        saved[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()  # an output that held itself would never be freed
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        call()
-    return sum(size for address, size in saved.items() if address not in own)
-
-
 def time_steps(run: Run, nets: dict[str, nn.Module], batch: int) -> tuple[dict[str, float], Row]:
-    """The seconds of each network's training step, and cells with what they save for the backward pass."""
+    """The seconds of each network's training step, and cells with the memory of its forward pass."""
     x = torch.randn(batch, *nets["ours"].input_size)
     steps = {form: training_step(net, x) for form, net in nets.items()}
-    saved = {
-        "Saved, MB": saved_bytes(nets["ours"], partial(nets["ours"], x)),
-        "By the peer, eager": saved_bytes(nets["eager"], partial(nets["eager"], x)),
-        "Compiled": saved_bytes(nets["compiled"], steps["compiled"]),  # a whole step, which compiles it
-    }
-    return time_in_turns(steps, run.seconds), {heading: megabytes(size) for heading, size in saved.items()}
+    steps["compiled"]()  # compiles it
+    seconds = time_in_turns(steps, run.seconds)
+    headings = {"ours": "MB", "eager": "The peer's MB, eager", "compiled": "Compiled"}
+    memory = {heading: megabytes(added_bytes(partial(nets[form], x))) for form, heading in headings.items()}
+    return seconds, memory
 
 
 def speed_cells(seconds: dict[str, float]) -> Row:
@@ -93,18 +78,18 @@ def training(run: Run) -> Iterator[Row]:
     for name, _ in run.cases(CASES):
         net = preset_network(name)
         best_stock = best_stock_network(name, net, batch, "all")
-        seconds, saved = time_steps(
+        seconds, memory = time_steps(
             run, {"ours": net, "best stock": best_stock, **masked_forms(run, net)}, batch
         )
-        yield {"Network": name, **speed_cells(seconds), **saved}
+        yield {"Network": name, **speed_cells(seconds), **memory}
 
 
 def plain_network(run: Run) -> Iterator[Row]:
     plain = masked_forms(run, preset_network("birdsong", shapes=[3] * 8))
-    seconds, saved = time_steps(run, {"ours": preset_network("birdsong"), **plain}, run.size(BATCH, smoke=1))
+    seconds, memory = time_steps(run, {"ours": preset_network("birdsong"), **plain}, run.size(BATCH, smoke=1))
     ours = seconds.pop("ours")
     ratio = speed_up(min(seconds.values()) / ours)
-    yield {"Network": "birdsong", "ms": milliseconds(ours), "x plain 3x3": ratio, **saved}
+    yield {"Network": "birdsong", "ms": milliseconds(ours), "x plain 3x3": ratio, **memory}
 
 
 def onnx_runtime_call(net: nn.Module, x: Tensor, path: Path) -> Call:
