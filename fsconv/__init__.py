@@ -2,14 +2,18 @@
 
 from typing import TYPE_CHECKING
 
+from fsconv.integration import register_with_torch
 from fsconv.lazy import lazy_exports
 
 __version__ = "0.2.0"
+
+register_with_torch()
 
 if TYPE_CHECKING:
     from fsconv import backends as backends
     from fsconv import data as data
     from fsconv import functional as functional
+    from fsconv import loading as loading
     from fsconv import models as models
     from fsconv import modules as modules
     from fsconv import ops as ops
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     from fsconv.functional import conv_transpose1d as conv_transpose1d
     from fsconv.functional import conv_transpose2d as conv_transpose2d
     from fsconv.functional import conv_transpose3d as conv_transpose3d
+    from fsconv.loading import load as load
     from fsconv.modules import Conv1d as Conv1d
     from fsconv.modules import Conv2d as Conv2d
     from fsconv.modules import Conv3d as Conv3d
@@ -58,6 +63,7 @@ else:
                 "conv_transpose3d",
                 "conv_relu_pool",
             ],
+            "loading": ["load"],
             "models": [],
             "modules": [
                 "Conv1d",
