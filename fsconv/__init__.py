@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from fsconv.shaping import design_shapes as design_shapes
     from fsconv.shaping import lasso as lasso
     from fsconv.surgery import convert as convert
+    from fsconv.surgery import converted_layers as converted_layers
     from fsconv.surgery import plan_conversion as plan_conversion
     from fsconv.surgery import shape_filters as shape_filters
     from fsconv.surgery import to_dense as to_dense
@@ -80,7 +81,7 @@ else:
             "shape": ["Shape"],
             "shapes": [],
             "shaping": ["correlation", "categorical_correlation", "lasso", "design_shapes"],
-            "surgery": ["convert", "plan_conversion", "to_dense", "shape_filters"],
+            "surgery": ["convert", "converted_layers", "plan_conversion", "to_dense", "shape_filters"],
             "training": [],
         },
     )

@@ -24,7 +24,7 @@ TABLES = {
     "tiny-calls": "overhead:tiny",
     "span": "overhead:span",
     "layer-memory": "overhead:layer_memory",
-    "converted": "surgery:converted_models",
+    "converted": "public_models:converted_models",
     "conversion": "surgery:conversion_cost",
     "design": "shaping:design",
     "wide": "wide:wide_layer",

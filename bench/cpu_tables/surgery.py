@@ -1,6 +1,5 @@
-"""What a converted model gains, and what `convert` and `shape_filters` cost."""
+"""What `convert` and `shape_filters` cost."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,25 +7,14 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from memory import added_bytes
-from peers import layer_call, stock_layers
-from report import Row, megabytes, milliseconds, speed_up
-from timing import time_call, time_in_turns
+from report import Row, megabytes, milliseconds
+from timing import time_call
 from torch import Tensor, nn
 from torch.nn.utils import prune
-from workloads import Workload
 
 import fsconv
 from cpu_tables import Run
 from fsconv import Shape, shapes
-
-DEPTH = 3
-MODELS = {  # shape, batch, channels, side
-    "5x5 cross on 1 x 8 x 8 x 8": (shapes.cross(5), 1, 8, 8),
-    "5x5 cross on 1 x 256 x 7 x 7": (shapes.cross(5), 1, 256, 7),
-    "5x5 cross on 20 x 64 x 32 x 32": (shapes.cross(5), 20, 64, 32),
-    "7x7 causal on 20 x 64 x 28 x 28": (shapes.causal(7), 20, 64, 28),
-    "3x3 blind spot on 20 x 64 x 32 x 32": (shapes.blind_spot(3), 20, 64, 32),
-}
 
 
 class Masked(nn.Conv2d):
@@ -48,27 +36,6 @@ def pruned(channels: int, shape: Shape) -> nn.Module:
 
 def stack(make_layer: Callable[[], nn.Module], depth: int) -> nn.Module:
     return nn.Sequential(*(nn.Sequential(make_layer(), nn.ReLU()) for _ in range(depth)))
-
-
-def converted_models(run: Run) -> Iterator[Row]:
-    for name, (shape, batch, channels, side) in run.cases(MODELS):
-        original = stack(partial(Masked, channels, shape), DEPTH)
-        workload = Workload(name, shape, channels, channels, (side, side))
-        peers = {"original": original}
-        for way, layer in stock_layers(workload, workload.module("contiguous"), "contiguous").items():
-            peers[way] = stack(partial(copy.deepcopy, layer), DEPTH)
-        ours = {
-            "In place": fsconv.convert(copy.deepcopy(original)),
-            "`compact=True`": fsconv.convert(copy.deepcopy(original), compact=True),
-        }
-        x = workload.input(batch, "contiguous")
-        calls = {form: layer_call(model, x) for form, model in (ours | peers).items()}
-        seconds = time_in_turns(calls, run.seconds)
-        best = min(seconds[form] for form in peers)
-        row = {"Mask and input": name}
-        for form in ours:
-            row[form] = f"{speed_up(seconds['original'] / seconds[form])} / {speed_up(best / seconds[form])}"
-        yield row
 
 
 def conversion_cost(run: Run) -> Iterator[Row]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fsconv.surgery.filters import shape_filters as shape_filters
     from fsconv.surgery.plan import LayerPlan as LayerPlan
     from fsconv.surgery.plan import Plan as Plan
+    from fsconv.surgery.status import converted_layers as converted_layers
 else:
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
@@ -20,5 +21,6 @@ else:
             "dense": ["to_dense"],
             "filters": ["shape_filters"],
             "plan": ["LayerPlan", "Plan"],
+            "status": ["converted_layers"],
         },
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -40,6 +41,31 @@ class CallOptions(NamedTuple):
     output_padding: Ints
     groups: int
     transposed: bool
+
+    def keywords(self) -> dict[str, Any]:
+        """These options as torch's function takes them."""
+        names = _TRANSPOSED_OPTION_NAMES if self.transposed else _OPTION_NAMES
+        return {name: getattr(self, name) for name in names}
+
+
+class Operand(NamedTuple):
+    """A tensor without its values."""
+
+    size: Ints
+    strides: Ints
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Operand":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
+
+    def random(self, generator: torch.Generator) -> Tensor:
+        """A tensor like it, with random values."""
+        span = 1 + sum((side - 1) * stride for side, stride in zip(self.size, self.strides, strict=True))
+        values = torch.rand(span, generator=generator, device=self.device).sub_(0.5).to(self.dtype)
+        return values.as_strided(self.size, self.strides).detach()
 
 
 def read_options(rank: int, transposed: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallOptions:

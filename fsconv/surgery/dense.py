@@ -13,10 +13,11 @@ from fsconv.shape import Shape, per_axis
 from fsconv.state import ShapeMixin
 from fsconv.surgery import layers
 from fsconv.surgery.masks import lookup, used_taps
+from fsconv.surgery.origin import in_original_class
 from fsconv.surgery.packing import Surroundings, replacement_obstacle
 from fsconv.surgery.probe import Findings, disposable_copy, examine
 from fsconv.surgery.replacing import Replacement, replace_layers, update_optimizers
-from fsconv.surgery.route import Route, route_of, uninstall
+from fsconv.surgery.route import Route, route_of, routes_of, uninstall
 
 # Takes a shaped layer. Returns a dense convolution that computes the same once it has a weight, and the
 # function that turns a weight of (out, in / groups, taps) into one for it.
@@ -26,9 +27,9 @@ DenseBuilder = Callable[[Any], tuple[Any, Callable[[Tensor], Tensor]]]
 def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
     """Returns a model to stock layers that compute the same, in place.
 
-    Converted layers become what they were. `fsconv.ConvNd` layers become `nn.ConvNd` layers, whose weight is
-    (out, in / groups, *kernel_size). Hooks and existing optimizers go on with the new layers. After an error
-    the model is as it was.
+    Converted and packed layers become what they were. Other `fsconv.ConvNd` layers become `nn.ConvNd` layers,
+    whose weight is (out, in / groups, *kernel_size). Hooks and existing optimizers go on with the new layers.
+    After an error the model is as it was.
 
     Args:
         model: Any module that is not scripted.
@@ -41,6 +42,8 @@ def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
     layers.check_model(model)
     # First everything that can fail, and only then the changes.
     replacements = dense_replacements(model, _stock_conv, _prune if masked else lambda conv, mask: None)
+    if masked:
+        replacements = [in_original_class(replacement) for replacement in replacements]
     surroundings = Surroundings(model)
     converted = []
     changes: list[Callable[[], object]] = []
@@ -52,6 +55,13 @@ def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
         if masked:
             changes += _keep_declared_holes(name, layer, route)
             continue
+        if all(one.is_plain for one in routes_of(layer)):
+            continue
+        if route.is_watched:
+            raise ValueError(
+                f"the holes of layer {name!r} are made by the model's code, so they cannot learn; "
+                "pass masked=True"
+            )
         found = examine(layer)
         if type(layer) in layers.STOCK and layers.is_pruned(layer):
             _check_not_shared(name, layer, found, surroundings)

@@ -17,6 +17,7 @@ from fsconv.shaping import Correlation, Design, LayerDesign
 from fsconv.shaping.layers import DesignState, choose_dfmax, read_dfmax
 from fsconv.surgery import layers
 from fsconv.surgery.replacing import Replacement, replace_layers, update_optimizers
+from fsconv.surgery.reshaping import with_shape
 from fsconv.surgery.samples import correlate_inputs, trace_samples
 from fsconv.surgery.trace import Visit, convs, observing
 
@@ -188,8 +189,4 @@ def _padding(layer: Any) -> np.ndarray:
 
 
 def _new_layer(layer: Any, shape: Shape) -> nn.Module:
-    changes: dict[str, Any] = {"pool": layer.pool} if isinstance(layer, layers.FUSED) else {}
-    if layer.padding != "same":
-        grown = np.subtract(shape.kernel_size, layer.kernel_size) // 2
-        changes["padding"] = tuple((_padding(layer) + grown * layer.dilation).tolist())
-    return layers.like(layer, layers.SHAPED.get(type(layer), type(layer)), shape, **changes)
+    return with_shape(layer, layers.SHAPED.get(type(layer), type(layer)), shape)

@@ -78,6 +78,17 @@ def is_stock_conv(module: nn.Module) -> bool:
     return isinstance(module, STOCK) and not isinstance(module, ShapedLayer)
 
 
+def has_stock_conv_forward(layer: Any) -> bool:
+    return type(layer)._conv_forward is stock_class(layer)._conv_forward
+
+
+def site_name(module_name: str, weight_size: tuple[int, ...] | None) -> str:
+    """A module that is no layer of torch's may run several convolutions, so their weights tell them apart."""
+    if weight_size is None:
+        return module_name
+    return f"{module_name}[{'x'.join(map(str, weight_size))}]"
+
+
 def is_pruned(layer: nn.Module) -> bool:
     return hasattr(layer, "weight_orig") and hasattr(layer, "weight_mask")
 

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from fsconv.shape import Shape
 from fsconv.surgery import layers
+from fsconv.surgery.origin import remember_origin
 from fsconv.surgery.probe import Findings
 from fsconv.surgery.replacing import Replacement
 
@@ -89,6 +90,7 @@ def pack(layer: Any, found: Findings, shape: Shape) -> Replacement:
             name.startswith("_") or isinstance(value, Tensor) or hasattr(packed, name) or name == "forward"
         ):
             setattr(packed, name, value)
+    remember_origin(packed, layer)
     return Replacement(layer, packed, shape.from_dense)
 
 

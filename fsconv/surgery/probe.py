@@ -17,7 +17,7 @@ from torch.nn.utils import parametrize, prune
 from fsconv.surgery import layers
 from fsconv.surgery.calls import CallOptions, Interception, read_options
 from fsconv.surgery.masks import lookup, used_taps
-from fsconv.surgery.route import uninstall
+from fsconv.surgery.route import routes_of, uninstall
 
 
 class _Trial(NamedTuple):
@@ -26,7 +26,7 @@ class _Trial(NamedTuple):
 
 
 # The same values with both signs expose a ReLU on the weight, and the two scales expose a threshold.
-_TRIALS = (_Trial(True, 1.0), _Trial(False, -1.0), _Trial(True, 2.0**-8), _Trial(False, 2.0**6))
+TRIALS = (_Trial(True, 1.0), _Trial(False, -1.0), _Trial(True, 2.0**-8), _Trial(False, 2.0**6))
 
 
 class Unconvertible(Exception):
@@ -98,6 +98,9 @@ def disposable_copy(layer: nn.Module) -> Any:
             memo[id(hooks)] = OrderedDict()
         hooks = module._forward_pre_hooks
         memo[id(hooks)] = OrderedDict((key, hook) for key, hook in hooks.items() if layers.sets_weight(hook))
+    for route in routes_of(layer):
+        memo[id(route.mask_owner)] = route.mask_owner  # it may be the whole model
+    memo.pop(id(layer), None)
     copy = layers.clone(layer, memo)
     uninstall(copy)
     return copy
@@ -131,9 +134,9 @@ def _examine_pruned(layer: Any) -> Findings:
 
 def _probe(layer: Any) -> Findings:
     """Calls a disposable layer with its own and with random parameters, and watches the weight it uses."""
-    masks = {name: mask.clone() for name, mask in _mask_candidates(layer).items()}
+    masks = {name: mask.clone() for name, mask in mask_candidates(layer, layer.kernel_size).items()}
     parameters = [
-        p.requires_grad_() for name, p in layer.named_parameters() if name not in masks and _can_learn(p)
+        p.requires_grad_() for name, p in layer.named_parameters() if name not in masks and can_learn(p)
     ]
     input = _example_input(layer, parameters[0])
 
@@ -148,14 +151,17 @@ def _probe(layer: Any) -> Findings:
     patterns: list[Tensor] = []
     acts_as_stock = True
     holes_get_gradients = False
-    for trial in _TRIALS:
+    for trial in TRIALS:
         if ever_used.all() and not acts_as_stock:
             break
-        _randomise(parameters, trial.scale)
+        randomise(parameters, trial.scale)
         run = _run(layer.train(trial.training), input)
+        if trial is TRIALS[-1] and not all(_is_in_range(call.weight) for call in run.calls):
+            acts_as_stock = False
+            continue
         patterns += [call.weight.detach().bool() for call in run.calls]
         ever_used = ever_used | run.used_taps()
-        if trial is _TRIALS[0] and not ever_used.all():
+        if trial is TRIALS[0] and not ever_used.all():
             holes_get_gradients = _check_hole_gradients(run, ~ever_used, parameters)
         direct = direct and run.direct
         acts_as_stock = acts_as_stock and _acts_as_stock(layer, input, run)
@@ -164,6 +170,11 @@ def _probe(layer: Any) -> Findings:
     live, source, mask_names = _explain(layer, masks, ever_used, zeros_stay)
     pattern = patterns[0] if acts_as_stock and zeros_stay else None
     return Findings(live, weight, source, mask_names, pattern, direct, computes_weight, holes_get_gradients)
+
+
+def _is_in_range(weight: Tensor) -> bool:
+    """False if large parameters made the weight overflow or vanish, as they do behind an `exp`."""
+    return bool(weight.isfinite().all() and weight.any())
 
 
 def _example_input(layer: Any, parameter: Tensor) -> Tensor:
@@ -177,7 +188,7 @@ def _example_input(layer: Any, parameter: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _randomise(parameters: list[nn.Parameter], scale: float) -> None:
+def randomise(parameters: list[nn.Parameter], scale: float) -> None:
     for parameter in parameters:
         if scale > 0:
             parameter.uniform_(-1, 1)
@@ -195,12 +206,7 @@ def _explain(
         ever_used: The taps that were not zero in some trial.
         zeros_stay: The zeros were the same in all trials. Without a mask tensor, only that makes them holes.
     """
-    applied = {}
-    for name, mask in masks.items():
-        open_taps = used_taps(mask, ever_used.shape)
-        is_constant = torch.equal(mask, lookup(layer, name))
-        if is_constant and not open_taps.all() and not ever_used[~open_taps].any():
-            applied[name] = open_taps
+    applied = applied_masks(layer, masks, ever_used)
     if applied:
         return (
             np.logical_and.reduce(list(applied.values())),
@@ -216,21 +222,33 @@ def _explain(
     return ever_used, "masked by its own forward", ()
 
 
-def _can_learn(parameter: Tensor) -> bool:
+def applied_masks(owner: nn.Module, masks: dict[str, Tensor], ever_used: np.ndarray) -> dict[str, np.ndarray]:
+    """The open taps of those candidates that have not changed, and whose closed taps were never used."""
+    applied = {}
+    for name, mask in masks.items():
+        open_taps = used_taps(mask, ever_used.shape)
+        current = lookup(owner, name)
+        is_constant = isinstance(current, Tensor) and torch.equal(mask, current)
+        if is_constant and not open_taps.all() and not ever_used[~open_taps].any():
+            applied[name] = open_taps
+    return applied
+
+
+def can_learn(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
-def _mask_candidates(layer: Any) -> dict[str, Tensor]:
-    """The tensors that don't learn, hold a zero and broadcast to the layer's kernel size."""
-    found = dict(layer.named_buffers())
-    for prefix, module in layer.named_modules():
+def mask_candidates(owner: nn.Module, frame: tuple[int, ...], recurse: bool = True) -> dict[str, Tensor]:
+    """The tensors that don't learn, hold a zero and broadcast to the kernel size `frame`."""
+    found = dict(owner.named_buffers(recurse=recurse))
+    for prefix, module in owner.named_modules() if recurse else [("", owner)]:
         # A frozen weight may thaw, and a pruned layer's `weight` is a result, so these go by their names.
         for name, value in [*vars(module).items(), *module.named_parameters(recurse=False)]:
             if "mask" in name.lower() and isinstance(value, Tensor):
                 found[f"{prefix}.{name}".lstrip(".")] = value
 
     def broadcasts(value: Tensor) -> bool:
-        trailing_axes = zip(value.shape[::-1], layer.kernel_size[::-1], strict=False)
+        trailing_axes = zip(value.shape[::-1], frame[::-1], strict=False)
         return all(size in (1, side) for size, side in trailing_axes)
 
     return {
@@ -262,7 +280,7 @@ def _run(layer: Any, input: Tensor, forward: Any = None) -> _Run:
         direct_calls += 1
         return stock._conv_forward(layer, *args, **kwargs)
 
-    if type(layer)._conv_forward is stock._conv_forward:
+    if layers.has_stock_conv_forward(layer):
         layer._conv_forward = conv_forward
     try:
         with Interception(record):

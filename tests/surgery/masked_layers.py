@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
+from torch.overrides import TorchFunctionMode
 
 from fsconv import shapes
 
@@ -64,6 +65,19 @@ def parametrized(*args, **kwargs):
 
 
 STYLES = [pruned, parametrized, Wiping, Multiplying, Functional, Gated]
+
+
+class HostTraffic(TorchFunctionMode):
+    """Lists the calls that would move values between a device and the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("cpu", "numpy", "item", "tolist", "__bool__", "__int__", "equal", "tensor"):
+            self.calls.append(func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 def network(style):

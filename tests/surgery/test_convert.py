@@ -266,7 +266,8 @@ def test_the_plan_explains_and_times_without_changing_the_model():
     x = torch.randn(2, 3, 9, 9)
     values, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     plan = plan_conversion(model, x, backward=True)
-    assert [(e.name, e.action, e.shape) for e in plan] == [("0", "convert", SHAPE), ("3", "leave", None)]
+    assert [(e.name, e.shape) for e in plan] == [("0", SHAPE), ("3", Shape.box((3, 3)))]
+    assert all(min(*entry.inference, *entry.training) > 0 for entry in plan)
     assert plan.before > 0 and plan.after > 0
     assert "9 of 25  masked by mask" in str(plan) and "ms after" in str(plan)
     assert_close(model.state_dict(), values, atol=0, rtol=0)

@@ -12,6 +12,7 @@ from masked_layers import (
     SHAPE,
     STYLES,
     Buffered,
+    HostTraffic,
     Multiplying,
     Wiping,
     mask_for,
@@ -22,7 +23,6 @@ from masked_layers import (
 )
 from torch import nn
 from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -43,19 +43,6 @@ def as_on_a_gpu(monkeypatch):
 def either_device(request):
     if request.param == "as on a GPU":
         request.getfixturevalue("as_on_a_gpu")
-
-
-class HostTraffic(TorchFunctionMode):
-    """Lists the calls that would move values between a device and the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ in ("cpu", "numpy", "item", "tolist", "__bool__", "__int__", "equal", "tensor"):
-            self.calls.append(func.__name__)
-        return func(*args, **(kwargs or {}))
 
 
 def twins_with_zero_holes(style):

@@ -1,0 +1,479 @@
+"""`convert` with an example finds masks wherever they are applied, and timing decides only speed."""
+
+import copy
+import itertools
+import pickle
+import random
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from masked_layers import SHAPE, STYLES, Buffered, HostTraffic, Multiplying, Wiping, network, pruned, train
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fsconv
+from fsconv import Shape, convert, converted_layers, plan_conversion, to_dense
+from fsconv.backends import explain
+from fsconv.surgery import masks, timing
+
+X = torch.randn(2, 3, 8, 7, generator=torch.Generator().manual_seed(0))
+MASK = torch.tensor(SHAPE.mask).float()
+WAYS = ("torch", "fsconv", "fsconv with torch's weight gradient")
+
+
+def timer(inference="fsconv", training="fsconv"):
+    """A stand-in for the timer, by which these ways take one second and the others two."""
+
+    def measure(ways, device):
+        for function in ways.values():
+            function()
+        winner = training if torch.is_grad_enabled() else inference
+        return {name: 1.0 if name == winner else 2.0 for name in ways}
+
+    return measure
+
+
+@pytest.fixture(autouse=True)
+def our_kernels_win(monkeypatch):
+    monkeypatch.setattr(timing, "measure", timer())
+
+
+def passes(model):
+    return [one.name for one in explain(model, X).passes]
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 5, padding=2)
+        self.register_buffer("mask", MASK.clone())
+
+
+class ParentWipes(Parent):
+    def forward(self, x):
+        self.conv.weight.data *= self.mask
+        return self.conv(x)
+
+
+class ParentCallsForward(Parent):
+    def forward(self, x):
+        with torch.no_grad():
+            self.conv.weight.mul_(self.mask)
+        return self.conv.forward(x).relu_()
+
+
+class ParentMultiplies(Parent):
+    def forward(self, x):
+        return F.conv2d(x, self.conv.weight * self.mask, self.conv.bias, padding="same")
+
+
+class ParentPassesWeight(Parent):
+    def forward(self, x):
+        return self.conv._conv_forward(x, self.conv.weight.masked_fill(self.mask == 0, 0), self.conv.bias)
+
+
+class ZeroesSlices(Parent):
+    def forward(self, x):
+        for rows, columns in itertools.product((slice(2), slice(3, 5)), repeat=2):
+            self.conv.weight.data[:, :, rows, columns].zero_()
+        return self.conv(x)
+
+
+class WipesDirection(Parent):
+    def __init__(self):
+        super().__init__()
+        with torch.no_grad(), pytest.warns(FutureWarning):
+            nn.utils.weight_norm(self.conv)
+
+    def forward(self, x):
+        self.conv.weight_v.data *= self.mask
+        return self.conv(x)
+
+
+class WipesOriginal(Parent):
+    def __init__(self):
+        super().__init__()
+        parametrizations.weight_norm(self.conv)
+
+    def forward(self, x):
+        self.conv.parametrizations.weight.original1.data *= self.mask
+        return self.conv(x)
+
+
+class Builder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 3, 5, 5) / 9)
+        self.gain = nn.Parameter(torch.zeros(4, 1, 1, 1))
+        self.register_buffer("mask", MASK.clone())
+
+    def forward(self, x):
+        return F.conv2d(x, self.build(), padding=2)
+
+    def build(self):
+        return self.gain.exp() * self.weight * self.mask
+
+
+class StartsAtZero(Builder):
+    def build(self):
+        return self.gain * self.weight * self.mask
+
+
+class StraightThrough(Builder):
+    def build(self):
+        return self.weight + (self.weight * self.mask - self.weight).detach()
+
+
+class BuildsFromBars(Builder):
+    def build(self):
+        return F.pad(self.weight[:, :, :1], (0, 0, 2, 2)) + F.pad(self.weight[..., 1:2], (2, 2))
+
+
+class MaskInDict(Builder):
+    def __init__(self):
+        super().__init__()
+        self.table = {"conv": self._buffers.pop("mask")}
+
+    def build(self):
+        return self.weight * self.table["conv"]
+
+
+class Checkpointed(Builder):
+    def forward(self, x):
+        return checkpoint(lambda x: F.conv2d(x, self.build(), padding=2), x, use_reentrant=False)
+
+
+WITH_MASK = [ParentWipes, ParentCallsForward, ParentMultiplies, ParentPassesWeight, WipesDirection]
+WITH_MASK += [WipesOriginal, Builder, StartsAtZero, StraightThrough]
+WATCHED = [*WITH_MASK, ZeroesSlices, BuildsFromBars, MaskInDict]
+
+
+def twins(make):
+    stock = make()
+    return convert(copy.deepcopy(stock), example_input=X), stock
+
+
+def assert_learn_alike(model, stock):
+    assert_close(train(model), train(stock))
+    assert_close(model.state_dict(), stock.state_dict())
+    assert_close(*([parameter.grad for parameter in net.parameters()] for net in (model, stock)))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("style", WATCHED)
+def test_a_mask_is_found_wherever_it_is_applied(style, on_gpu, monkeypatch):
+    monkeypatch.setattr(masks, "reading_waits", lambda tensor: on_gpu)
+    model, stock = twins(style)
+    assert_learn_alike(model, stock)
+    assert [status.shape for status in converted_layers(model).values()] == [SHAPE]
+    if on_gpu:
+        with HostTraffic() as traffic:
+            model(X).sum().backward()
+        assert traffic.calls == []
+    assert sorted(passes(model)) == ["forward", "input_grad", "weight_grad"]
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("style", WITH_MASK)
+def test_taps_regrown_in_a_watched_mask_learn_from_zero(style, on_gpu, monkeypatch):
+    monkeypatch.setattr(masks, "reading_waits", lambda tensor: on_gpu)
+    model, stock = twins(style)
+    for net in (model, stock):
+        for weight in net.parameters():
+            if weight.shape[2:] == MASK.shape:
+                weight.data *= MASK
+        net(X)
+        net.mask.data[0, 1] = 1
+    assert_learn_alike(model, stock)
+    assert [len(status.shape) for status in converted_layers(model).values()] == [len(SHAPE) + 1]
+
+
+def test_taps_regrown_in_a_mask_that_no_module_holds_learn_from_zero():
+    model, stock = twins(MaskInDict)
+    for net in (model, stock):
+        net.weight.data *= MASK
+        net.table["conv"].fill_(1)
+    assert_learn_alike(model, stock)
+    assert converted_layers(model) == {}
+
+
+def test_a_convolution_that_a_checkpoint_repeats_outside_its_module():
+    assert_learn_alike(*twins(Checkpointed))
+
+
+class TrainingOnly(Builder):
+    def build(self):
+        return self.weight * self.mask if self.training else self.weight
+
+
+class Thresholded(Builder):
+    def __init__(self):
+        super().__init__()
+        self.scores = nn.Parameter(MASK - 0.5)
+
+    def build(self):
+        return self.weight * self.scores.relu()
+
+
+def starts_with_zeros():
+    layer = nn.Conv2d(3, 4, 5, padding=2)
+    layer.weight.data *= MASK
+    return layer
+
+
+@pytest.mark.parametrize("style", [starts_with_zeros, TrainingOnly, Thresholded])
+def test_zeros_that_do_not_last_are_no_holes(style):
+    model, stock = twins(style)
+    (entry,) = plan_conversion(stock, X)
+    assert entry.shape.is_box and "zeros do not last" in entry.reason
+    assert_learn_alike(model.eval(), stock.eval())
+
+
+class TwoWeights(Builder):
+    def __init__(self):
+        super().__init__()
+        self.second = nn.Parameter(torch.randn(4, 3, 3, 3) / 9)
+        self.child = nn.Conv2d(3, 4, 5, padding=2)
+
+    def forward(self, x):
+        return super().forward(x) + F.conv_transpose2d(self.child(x), self.second.triu(), padding=1).sum()
+
+
+@pytest.mark.parametrize("child_is_pruned", [False, True])
+def test_a_module_with_several_convolutions(child_is_pruned, monkeypatch):
+    monkeypatch.setattr(masks, "reading_waits", lambda tensor: True)
+    stock = TwoWeights()
+    if child_is_pruned:
+        stock.child = pruned(3, 4, 5, padding=2, shape=fsconv.shapes.ring(5))
+    model = convert(copy.deepcopy(stock), example_input=X)
+    taps = {name: len(status.shape) for name, status in converted_layers(model).items()}
+    assert taps.keys() == {"[4x3x5x5]", "[4x3x3x3]", "child"}
+    assert taps["[4x3x3x3]"] == 6 and taps["[4x3x5x5]"] == (25 if child_is_pruned else 9)
+    assert_close(model(X), stock(X), atol=1e-4, rtol=1e-5)
+
+
+@st.composite
+def plain_layers(draw):
+    rank, transposed = draw(st.integers(1, 3)), draw(st.booleans())
+    torch.manual_seed(draw(st.integers(0, 999)))
+    options = {"stride": draw(st.integers(1, 2)), "padding": draw(st.integers(0, 2))}
+    if not transposed and draw(st.booleans()):
+        options = {"padding": "same", "padding_mode": draw(st.sampled_from(["zeros", "reflect"]))}
+    options |= {"groups": draw(st.sampled_from([1, 2, 4])), "dilation": draw(st.integers(1, 2))}
+    kind = getattr(nn, f"ConvTranspose{rank}d" if transposed else f"Conv{rank}d")
+    layer = kind(4, 4, draw(st.integers(1, 3)), bias=draw(st.booleans()), **options)
+    for parameter in layer.parameters():
+        parameter.data = torch.randint_like(parameter, 1, 4)
+    batch = [2] if draw(st.booleans()) else []
+    x = torch.randint(-3, 4, (*batch, 4, *[6] * rank)).float()
+    if rank == 2 and draw(st.booleans()):
+        layer.to(memory_format=torch.channels_last)
+    return layer, x.requires_grad_()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=50)
+@given(plain_layers(), st.sampled_from(WAYS[1:]))
+def test_any_plain_layer_converts_exactly(case, way):
+    stock, x = case
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "measure", timer(training=way))
+        layer = convert(copy.deepcopy(stock), example_input=x)
+    assert converted_layers(layer) == {"": (Shape.box(stock.kernel_size), True, True)}
+    results = []
+    for net in (layer, stock):
+        output = net(x)
+        results.append((output, torch.autograd.grad(output.relu_().sum(), [x, *net.parameters()])))
+    assert_close(*results, atol=0, rtol=0)
+    assert results[0][0].is_contiguous() == results[1][0].is_contiguous()
+
+
+@pytest.mark.parametrize("inference", WAYS[:2])
+@pytest.mark.parametrize("training", WAYS)
+def test_timing_chooses_the_kernels_and_nothing_else(inference, training, monkeypatch):
+    monkeypatch.setattr(timing, "measure", timer(inference, training))
+    stock = nn.Sequential(Multiplying(3, 4, 5, padding=2), Wiping(4, 4, 5, padding=2), nn.Conv2d(4, 2, 3))
+    plan = plan_conversion(stock, X)
+    model = convert(copy.deepcopy(stock), example_input=X)
+    assert_learn_alike(model, stock)
+
+    modes = (inference != "torch", training != "torch")
+    assert [entry.action for entry in plan] == ["convert" if any(modes) else "leave"] * 3
+    assert all(entry.inference == ((2, 1) if modes[0] else (1, 2)) for entry in plan)
+    assert all(entry.training == ((2, 1) if modes[1] else (1, 2)) for entry in plan)
+    assert [status[1:] for status in converted_layers(model).values()] == [modes] * 3 * any(modes)
+    assert passes(model).count("forward") == 3 * modes[1]
+    assert passes(model).count("weight_grad") == 3 * (training == "fsconv")
+    with torch.no_grad(), fsconv.backends.cpu.record_kernels() as kernels:
+        model(X)
+    assert len(kernels) == 3 * modes[0]
+    train(to_dense(model, masked=False))
+    assert model[0].weight.all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"zeros": True}, {"zeros": True, "compact": True}, {"shapes": {"0": SHAPE}}]
+)
+def test_declared_holes_and_packing_do_not_depend_on_timing(options, monkeypatch):
+    monkeypatch.setattr(timing, "measure", timer("torch", "torch"))
+    stock = nn.Sequential(starts_with_zeros(), nn.Conv2d(4, 2, 3))
+    model = convert(copy.deepcopy(stock), example_input=X, **options)
+    assert_learn_alike(model, convert(stock, **options))
+
+
+def test_the_timer_takes_the_least_time_of_turns(monkeypatch):
+    monkeypatch.undo()
+    now = [0.0]
+    monkeypatch.setattr(timing, "clock", lambda: now[0])
+
+    def taking(*seconds):
+        durations = iter(seconds)
+        return lambda: now.__setitem__(0, now[0] + next(durations))
+
+    ways = {"noisy": taking(9, 2, 5, 3), "steady": taking(3, 3, 3, 3), "hopeless": taking(9, 8, 8)}
+    assert timing.measure(ways, torch.device("cpu")) == {"noisy": 2, "steady": 3, "hopeless": 8}
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(ParentWipes(), nn.BatchNorm2d(4), nn.Dropout(), nn.LazyConv2d(2, 1))
+        self.body = lambda x: self.layers(x)  # a deep copy would still run the original's layers
+        self.state = {"lock": threading.Lock(), "outputs": [torch.ones(1, requires_grad=True) * 2]}
+        self.calls = 0
+        self.fails = False
+
+    def forward(self, x, scale):
+        self.calls += 1
+        self.state["outputs"].append(self.body(x.mul_(scale)) + random.random() + np.random.rand())
+        if self.fails:
+            raise ArithmeticError
+        return self.state["outputs"][-1]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("function", [convert, plan_conversion])
+def test_watching_leaves_everything_as_it_was(function, fails):
+    def snapshot():
+        values = [model.layers[:3].state_dict(), x, torch.get_rng_state(), conv.weight.grad]
+        facts = [random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2], model.calls]
+        facts += [len(model.state["outputs"]), conv.bias.requires_grad, conv.bias.grad, type(model.layers[3])]
+        facts += [
+            (id(tensor), tensor._version) for tensor in model.layers[:3].state_dict(keep_vars=True).values()
+        ]
+        return copy.deepcopy(values), facts + [module.training for module in model.modules()]
+
+    model, x = Stateful(), X.clone()
+    model.fails = fails
+    conv = model.layers[0].conv
+    conv.weight.grad = torch.ones_like(conv.weight)
+    conv.bias.requires_grad = False
+    values, facts = snapshot()
+    if fails:
+        with pytest.raises(ArithmeticError):
+            function(model, example_input={"x": x, "scale": 2})
+    else:
+        function(model, example_input=(x, 2))
+    assert_close(snapshot()[0], values, atol=0, rtol=0)
+    assert snapshot()[1] == facts
+    assert list(converted_layers(model)) == (["layers.0.conv"] if function is convert and not fails else [])
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("style", [ParentWipes, Builder])
+def test_a_frozen_model_is_watched_without_gradients_and_may_thaw(style, context):
+    stock = style().eval()
+    model = copy.deepcopy(stock).requires_grad_(False)
+    with context():
+        convert(model, example_input=X.clone())
+    assert_learn_alike(model.requires_grad_(), stock)
+    assert [status.shape for status in converted_layers(model).values()] == [SHAPE]
+
+
+def test_the_plan_gives_true_reasons():
+    model = ParentWipes()
+    model.unused = Multiplying(3, 3, 5)
+    plan = plan_conversion(model, X)
+    assert [(entry.name, entry.action, entry.reason) for entry in plan] == [
+        ("conv", "convert", "masked by mask of ParentWipes; its holes keep their gradients; faster"),
+        ("unused", "leave", "it is not called on the example"),
+    ]
+    assert "2000.000 / 1000.000  9 of 25" in str(plan)
+    assert plan_conversion(BuildsFromBars(), X).layers[0].reason == "zeroed in each call; faster"
+
+
+@pytest.mark.parametrize(
+    "style", [*WATCHED, lambda: nn.Conv2d(3, 4, 3), *(lambda s=s: network(s) for s in STYLES)]
+)
+def test_copies_checkpoints_a_second_conversion_and_the_way_back(style):
+    model, stock = twins(style)
+    expected = converted_layers(model)
+    stock.load_state_dict(model.state_dict())
+    model.load_state_dict(stock.state_dict())
+    copies = [copy.deepcopy(model), convert(copy.deepcopy(model), example_input=X)]
+    if not any(map(nn.utils.parametrize.is_parametrized, model.modules())):  # which torch cannot pickle
+        copies.append(pickle.loads(pickle.dumps(model)))
+    for net in copies:
+        assert converted_layers(net) == expected and expected
+        assert_close(net(X), stock(X))
+    to_dense(model)
+    assert [vars(module).keys() for module in model.modules()] == [vars(m).keys() for m in stock.modules()]
+
+
+def test_holes_that_the_models_code_makes_cannot_be_opened():
+    model, _ = twins(ParentWipes)
+    with pytest.raises(ValueError, match="pass masked=True"):
+        to_dense(model, masked=False)
+
+
+def test_a_plain_layer_uses_our_kernels_only_where_it_was_timed(monkeypatch):
+    model, _ = twins(lambda: nn.Conv2d(3, 4, 3))
+    assert passes(model)
+    with torch.autocast("cpu"):
+        assert not passes(model)
+    assert "fsconv" not in str(torch.export.export(model, (X,)).graph)
+    assert converted_layers(model.double()) == {}
+    monkeypatch.setattr(timing, "measure", timer("torch", "torch"))
+    assert not passes(convert(model.float(), example_input=X))
+
+
+@pytest.mark.parametrize("style", [ParentCallsForward, Builder, TwoWeights])
+def test_a_watched_model_compiles(style):
+    torch.compiler.reset()
+    model, stock = twins(style)
+    for net in (torch.compile(model, fullgraph=True, backend="aot_eager"), stock):
+        net(X).tanh().mean().backward()
+    assert_close(*([parameter.grad for parameter in net.parameters()] for net in (model, stock)))
+
+
+class WithGain(Buffered):
+    def __init__(self, gain_size):
+        super().__init__(3, 4, 5)
+        self.gain = nn.Parameter(torch.zeros(gain_size))
+
+    def forward(self, x):
+        return F.conv2d(x, self.gain.exp() * self.weight * self.mask, self.bias)
+
+
+@pytest.mark.parametrize("gain_size", [(), (4, 1, 1, 1)])
+def test_a_mask_behind_an_exp_needs_no_example(gain_size):
+    stock = WithGain(gain_size)
+    model = convert(copy.deepcopy(stock), compact=True)
+    assert converted_layers(model)[""].shape == SHAPE
+    assert_learn_alike(model, stock)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_box_named_in_shapes_converts(compact):
+    stock = nn.Sequential(nn.Conv2d(3, 3, 5, groups=3))
+    model = convert(copy.deepcopy(stock), shapes={"0": Shape.box((5, 5))}, compact=compact)
+    assert isinstance(model[0], fsconv.Conv2d) == compact
+    assert converted_layers(model) == {"0": (Shape.box((5, 5)), True, True)}
+    assert_close(train(model), train(stock))
