@@ -1,5 +1,6 @@
-"""Triton kernels, and the plain functions that choose their tiles.
+"""The GPU kernels, in Triton and CUDA, and the plain functions that choose them and their tiles.
 
-Each pass has a planner that turns sizes and strides into a `launch.Plan`: a list of kernel launches and
-the scratch buffers between them. `fsconv.backends.gpu` caches the plans and runs them.
+For each pass, `passes` turns sizes and strides into a `plan.Plan`: a list of kernel launches and the scratch
+buffers between them. `compiler` builds a launch's binary, and `launcher` loads a plan and runs it.
+`fsconv.backends.gpu` caches the loaded plans.
 """

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import Ints, View
-from .numerics import as_index, device_function, hide, reveal
+from fsconv.shape import Ints
+
+from .numerics import as_index, device_function
+from .plan import View
 
 LANES_FOLLOW_LAST_AXIS = not triton.__version__.startswith("3.6.")
 
@@ -21,12 +23,12 @@ class Access(NamedTuple):
 
     row_run: int  # this many consecutive rows are adjacent in memory, and aligned
     column_run: int
-    turned: bool  # whether tiles are held as (columns, rows); see `is_turned`
-    wide: bool
+    transposed: bool  # whether tiles are held as (columns, rows); see `is_transposed`
+    int64_index: bool
 
 
 class Layout(NamedTuple):
-    """The run-time half, all hidden. Rows, columns and strides count runs."""
+    """The run-time half. Rows, columns and strides count runs."""
 
     rows: int
     axes: tuple[Ints, ...]  # the `divisors` that turn a row into coordinates
@@ -35,12 +37,16 @@ class Layout(NamedTuple):
 
 
 def divisors(sizes: Ints) -> tuple[Ints, ...]:
-    """(size, magic, shift) for each size, such that `n // size == n * magic >> shift` for n below 2**31."""
-    shifts = [31 + (size - 1).bit_length() for size in sizes]
-    return tuple(
-        (hide(size), hide(-(-(1 << shift) // size)), hide(shift))
-        for size, shift in zip(sizes, shifts, strict=True)
-    )
+    """(size, magic, shift) for each size, since GPUs have no integer divider.
+
+    For n below 2**31, `n // size == ((n * magic >> 32) + n) >> shift`, and every step fits 32 bits.
+    """
+    found = []
+    for size in sizes:
+        shift = (size - 1).bit_length()
+        magic = (((1 << shift) - size) << 32) // size + 1
+        found.append((size, magic, shift))
+    return tuple(found)
 
 
 def row_axes(view: View) -> list[tuple[int, int]]:
@@ -69,7 +75,7 @@ def row_run(view: View) -> int:
     return view.vector if view.aligned and stride == 1 and gcd(size, *steps) % view.vector == 0 else 1
 
 
-def is_turned(view: View, run: int) -> bool:
+def is_transposed(view: View, run: int) -> bool:
     """Whether to hold tiles transposed, so that a warp's lanes go to neighbours in memory.
 
     Lanes follow the runs. Where there are none, they follow a fixed axis of the tile.
@@ -77,7 +83,7 @@ def is_turned(view: View, run: int) -> bool:
     return run == 1 and view.planar == LANES_FOLLOW_LAST_AXIS
 
 
-def as_matrix(view: View, group: int, wide: bool, by_rows: bool = True) -> tuple[Layout, Access]:
+def as_matrix(view: View, group: int, int64_index: bool, by_rows: bool = True) -> tuple[Layout, Access]:
     """A view (N, C, *spatial) as `load_tile` and `store_tile` want it. `by_rows` allows runs of rows."""
     across = column_run(view, group)
     down = row_run(view) if by_rows and across == 1 else 1
@@ -86,62 +92,65 @@ def as_matrix(view: View, group: int, wide: bool, by_rows: bool = True) -> tuple
     strides[-1] *= down
     run = across * down
     layout = Layout(
-        hide(prod(sizes)),
+        prod(sizes),
         divisors(tuple(sizes)),
-        tuple(hide(stride // run) for stride in strides),
-        hide(view.strides[1] // down),
+        tuple(stride // run for stride in strides),
+        view.strides[1] // down,
     )
-    return layout, Access(down, across, is_turned(view, run), wide)
+    return layout, Access(down, across, is_transposed(view, run), int64_index)
 
 
 @device_function
-def span(block: tl.tensor, SIZE: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+def span(block: tl.tensor, SIZE: tl.constexpr, INT64: tl.constexpr) -> tl.tensor:
     """The indices in one block of SIZE."""
-    return as_index(block, WIDE) * SIZE + tl.arange(0, SIZE)
+    return as_index(block, INT64) * SIZE + tl.arange(0, SIZE)
 
 
 @device_function
-def unravel(index: tl.tensor, axes: tl.tuple, WIDE: tl.constexpr) -> tl.tuple:
+def unravel(index: tl.tensor, axes: tl.tuple, INT64: tl.constexpr) -> tl.tuple:
     """Row-major coordinates of `index`. The first is not reduced, so it shows an index past the end."""
     coordinates: tl.tuple = ()
     for axis in tl.static_range(len(axes) - 1, 0, -1):
-        size = reveal(axes[axis][0], WIDE)
-        if WIDE:
+        size = as_index(axes[axis][0], INT64)
+        if INT64:
             above = index // size
-        else:  # GPUs have no integer divider
-            magic = reveal(axes[axis][1], False).to(tl.uint32).to(tl.uint64)
-            shift = reveal(axes[axis][2], False).to(tl.uint64)
-            above = (index.to(tl.uint32).to(tl.uint64) * magic >> shift).to(tl.int32)
+        else:
+            unsigned = index.to(tl.uint32)
+            magic = tl.cast(axes[axis][1], tl.uint32)
+            shift = tl.cast(axes[axis][2], tl.uint32)
+            # Not tl.umulhi, behind which Triton forgets that a run of rows shares one quotient.
+            high = (unsigned.to(tl.uint64) * magic.to(tl.uint64) >> 32).to(tl.uint32)
+            above = ((high + unsigned) >> shift).to(tl.int32)
         coordinates = (index - above * size,) + coordinates
         index = above
     return (index,) + coordinates
 
 
 @device_function
-def down(values: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+def down(values: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """One value per row, shaped for a tile as it is held."""
-    return tl.expand_dims(values, 0 if TURNED else 1)
+    return tl.expand_dims(values, 0 if TRANSPOSED else 1)
 
 
 @device_function
-def across(values: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+def across(values: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """One value per column, to go with `down`."""
-    return tl.expand_dims(values, 1 if TURNED else 0)
+    return tl.expand_dims(values, 1 if TRANSPOSED else 0)
 
 
 @device_function
-def upright(tile: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+def transpose_if(tile: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """Between a (rows, columns) tile and the way that it is held, in either direction."""
-    if TURNED:
+    if TRANSPOSED:
         tile = tl.trans(tile)
     return tile
 
 
 @device_function
 def column_offsets(columns: tl.tensor, stride: tl.tensor, A: tl.constexpr) -> tl.tensor:
-    columns = as_index(columns, A.wide)
+    columns = as_index(columns, A.int64_index)
     if A.column_run == 1:
-        columns = columns * reveal(stride, A.wide) * A.row_run
+        columns = columns * as_index(stride, A.int64_index) * A.row_run
     return columns
 
 
@@ -151,15 +160,19 @@ def locate(
 ) -> tl.tuple:
     """Offsets and mask of a tile, as it is held. `live` marks the columns that exist."""
     runs = rows // A.row_run
-    coordinates = unravel(runs, layout.axes, A.wide)
-    offsets = coordinates[0] * reveal(layout.strides[0], A.wide)
+    coordinates = unravel(runs, layout.axes, A.int64_index)
+    offsets = coordinates[0] * as_index(layout.strides[0], A.int64_index)
     for axis in tl.static_range(1, len(layout.axes)):
-        offsets += coordinates[axis] * reveal(layout.strides[axis], A.wide)
+        offsets += coordinates[axis] * as_index(layout.strides[axis], A.int64_index)
     offsets = offsets * (A.row_run * A.column_run)
     if A.row_run > 1:
         offsets += rows % A.row_run
-    offsets = down(offsets, A.turned) + across(column_offsets(columns, layout.column_stride, A), A.turned)
-    return offsets, down(runs < reveal(layout.rows, A.wide), A.turned) & across(live, A.turned)
+    offsets = down(offsets, A.transposed) + across(
+        column_offsets(columns, layout.column_stride, A), A.transposed
+    )
+    return offsets, down(runs < as_index(layout.rows, A.int64_index), A.transposed) & across(
+        live, A.transposed
+    )
 
 
 @device_function
@@ -168,7 +181,7 @@ def load_tile(
 ) -> tl.tensor:
     """A (rows, columns) tile, with zeros outside the matrix."""
     offsets, mask = locate(rows, columns, live, layout, A)
-    return upright(tl.load(base + offsets, mask, other=0), A.turned)
+    return transpose_if(tl.load(base + offsets, mask, other=0), A.transposed)
 
 
 @device_function
@@ -182,4 +195,4 @@ def store_tile(
     A: tl.constexpr,
 ) -> None:
     offsets, mask = locate(rows, columns, live, layout, A)
-    tl.store(base + offsets, upright(tile, A.turned), mask)
+    tl.store(base + offsets, transpose_if(tile, A.transposed), mask)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-_MARK = tl.constexpr(1 << 62)
+INFINITY = tl.constexpr(float("inf"))
 
 
 def device_function(function: Callable[..., Any]) -> Any:
@@ -29,24 +29,10 @@ def constant(value: Any) -> Any:
     return value._make(members) if hasattr(value, "_make") else tuple(members)
 
 
-def hide(value: int) -> int:
-    """A non-negative number as an odd 64-bit one.
-
-    Triton compiles a kernel anew for each pattern of ones, multiples of 16 and integer widths in a tuple
-    argument, and `do_not_specialize` doesn't reach into tuples. Hidden sizes all look alike.
-    """
-    return _MARK.value | value << 1 | 1
-
-
 @device_function
-def reveal(hidden: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    """The number given to `hide`: all of it if WIDE, else its low 32 bits."""
-    return as_index((hidden - _MARK) >> 1, WIDE)
-
-
-@device_function
-def as_index(value: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    return tl.cast(value, tl.int64 if WIDE else tl.int32)
+def as_index(value: tl.tensor, INT64: tl.constexpr) -> tl.tensor:
+    """In the kernel's index type. Run-time numbers arrive in 64 bits, so that none selects a binary."""
+    return tl.cast(value, tl.int64 if INT64 else tl.int32)
 
 
 @device_function
@@ -91,8 +77,18 @@ def multiply_add(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexp
 
 
 @device_function
-def sum_rows(tile: tl.tensor) -> tl.tensor:
-    """A GPU adds in a tree. The interpreter would add row by row, with several times the error."""
-    if INTERPRETED and tile.shape[0] > 16:
-        tile = tl.sum(tl.reshape(tile, (8, tile.shape[0] // 8, tile.shape[1])), 0)
-    return tl.sum(tile, 0)
+def accumulate(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, lost: tl.tensor, TF32: tl.constexpr, STRICT: tl.constexpr
+) -> tl.tuple:
+    """One step of a long matrix product: the new total, and what rounding has lost of it so far.
+
+    Strict float32 runs as a chain of multiply-adds, whose error grows with its length. So each step is a
+    short chain of its own, and the steps are added by Kahan's method.
+    """
+    if STRICT:
+        step = multiply_add(a, b, lost, False)
+        updated = total + step
+        lost = tl.where(tl.abs(updated) < INFINITY, step - (updated - total), 0.0)
+    else:
+        updated = multiply_add(a, b, total, TF32)
+    return updated, lost

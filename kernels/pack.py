@@ -8,8 +8,8 @@ import triton.language as tl
 
 from . import tiles
 from .indexing import Access, as_matrix, column_run, load_tile, span, store_tile
-from .launch import Plan, View, needs_wide
 from .numerics import round_tf32
+from .plan import Plan, View, needs_int64_index, round_up
 
 
 class Copy(NamedTuple):
@@ -25,46 +25,48 @@ class Copy(NamedTuple):
 def copy_kernel(
     source: tl.tensor, target: tl.tensor, read: tl.tuple, write: tl.tuple, C: tl.constexpr
 ) -> None:
-    BLOCKS: tl.constexpr = (C.target_columns + C.tile.columns - 1) // C.tile.columns
-    rows = span(tl.program_id(0) // BLOCKS, C.tile.rows, C.source.wide)
-    columns = span(tl.program_id(0) % BLOCKS, C.tile.columns, C.source.wide)
+    BLOCKS: tl.constexpr = (C.target_columns + C.tile.block_n - 1) // C.tile.block_n
+    rows = span(tl.program_id(0) // BLOCKS, C.tile.block_m, C.source.int64_index)
+    columns = span(tl.program_id(0) % BLOCKS, C.tile.block_n, C.source.int64_index)
     tile = load_tile(source, rows, columns, columns < C.source_columns, read, C.source)
     if C.tf32:
         tile = round_tf32(tile)
     store_tile(target, tile, rows, columns, columns < C.target_columns, write, C.target)
 
 
-def _copy(plan: Plan, source: View, target: View, tf32: bool) -> None:
-    """From any view (N, C, *spatial) to a matrix (rows, columns) that is at least as large."""
-    wide = needs_wide(source, target)
-    rows, columns = target.sizes
-    read, source_access = as_matrix(source, source.sizes[1], wide)
-    write, target_access = as_matrix(target, columns, wide)
+def copy(plan: Plan, source: View, target: View, tf32: bool = False) -> None:
+    """Between views (N, C, *spatial), as matrices. The target may have more rows and columns."""
+    int64_index = needs_int64_index(source, target)
+    columns = target.sizes[1]
+    rows = prod(target.sizes) // columns
+    read, source_access = as_matrix(source, source.sizes[1], int64_index)
+    # A vector of bytes is 16 pixels, which few maps divide into: that is not worth a binary of its own.
+    write, target_access = as_matrix(target, columns, int64_index, by_rows=target.dtype.itemsize > 1)
     tile = tiles.copy_tile(columns)
     config = Copy(source_access, target_access, source.sizes[1], columns, tile, tf32)
-    programs = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
-    plan.add(copy_kernel, programs, (source, target), (read, write), config)
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit
+    programs = triton.cdiv(rows, tile.block_m) * triton.cdiv(columns, tile.block_n)
+    plan.add(copy_kernel, programs, (source, target, read, write), config)
 
 
 def _pack_rows(plan: Plan, source: View, columns: int, tf32: bool) -> View:
     """A contiguous copy (N, *spatial, columns) of a view (N, C, *spatial)."""
     packed = plan.scratch((source.sizes[0], *source.sizes[2:], columns), source.dtype)
     rows = prod(packed.sizes[:-1])
-    _copy(plan, source, packed._replace(sizes=(rows, columns), strides=(columns, 1)), tf32)
+    copy(plan, source, packed._replace(sizes=(rows, columns), strides=(columns, 1)), tf32)
     return packed
 
 
 def channels_last(plan: Plan, x: View, groups: int, tf32: bool) -> View:
     """`x` (N, C, *spatial) with each group's channels in whole vectors: itself, or a zero-padded copy."""
+    if column_run(x, x.sizes[1] // groups) == x.vector:
+        return x
+    return channels_last_copy(plan, x, groups, tf32)
+
+
+def channels_last_copy(plan: Plan, x: View, groups: int, tf32: bool) -> View:
     batch, channels, *spatial = x.sizes
     group = channels // groups
-    if column_run(x, group) == x.vector:
-        return x
-    padded = _round_up(group, x.vector)
+    padded = round_up(group, x.vector)
     if padded == group:
         packed = _pack_rows(plan, x, channels, tf32)
     else:
@@ -77,9 +79,9 @@ def channels_last(plan: Plan, x: View, groups: int, tf32: bool) -> View:
 def pixels_last(plan: Plan, x: View) -> View:
     """A zero-padded copy of `x` (N, C, *spatial) as a matrix (pixels, C) whose columns are contiguous."""
     channels = x.sizes[1]
-    rows = _round_up(prod(x.sizes) // channels, 128 // x.dtype.itemsize)
+    rows = round_up(prod(x.sizes) // channels, 128 // x.dtype.itemsize)
     packed = plan.scratch((channels, rows), x.dtype)._replace(sizes=(rows, channels), strides=(1, rows))
-    _copy(plan, x, packed, False)
+    copy(plan, x, packed, False)
     return packed
 
 

@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 
 from fsconv.backends import base
+from fsconv.backends.base import KernelChoice
+from fsconv.shape import Ints
 
 from . import tiles
 from .indexing import Access, as_matrix, divisors, load_tile, span, store_tile, unravel
-from .launch import Ints, Plan, View, needs_wide
-from .numerics import device_function, hide, narrow, reveal, widen
+from .numerics import as_index, device_function, narrow, widen
+from .plan import Plan, View, needs_int64_index
 
 BLOCKED = tl.constexpr(base.BLOCKED)
 
@@ -34,9 +36,9 @@ def pooling(pool: Ints) -> Pooling:
 
 
 @device_function
-def deal_rows(block: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr, WIDE: tl.constexpr) -> tl.tuple:
+def assign_rows(block: tl.tensor, ROWS: tl.constexpr, P: tl.constexpr, INT64: tl.constexpr) -> tl.tuple:
     """The pooled position and the window's cell that each row of a tile computes."""
-    rows = span(block, ROWS, WIDE)
+    rows = span(block, ROWS, INT64)
     cells = tl.minimum(tl.arange(0, ROWS) // P.run % P.slots, P.cells - 1)
     if P.cells > 1:
         rows = rows // (P.slots * P.run) * P.run + rows % P.run
@@ -52,7 +54,7 @@ def max_pool(tile: tl.tensor, P: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     """
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
-    cells = deal_rows(tl.program_id(0), ROWS, P, False)[1][:, None]
+    cells = assign_rows(tl.program_id(0), ROWS, P, False)[1][:, None]
     # Such floats sort as their bits do, so one integer maximum finds the value and breaks the tie. A
     # 16-bit value leaves the low byte of its float32 form free for that.
     SHIFT: tl.constexpr = 8 if tl.float32 == DTYPE else 0
@@ -89,26 +91,26 @@ def unpool_kernel(
     pooled_sizes: tl.tuple,
     C: tl.constexpr,
 ) -> None:
-    WIDE: tl.constexpr = C.full.wide
-    BLOCKS: tl.constexpr = (C.channels + C.tile.columns - 1) // C.tile.columns
-    rows = span(tl.program_id(0) // BLOCKS, C.tile.rows, WIDE)
-    columns = span(tl.program_id(0) % BLOCKS, C.tile.columns, WIDE)
+    INT64: tl.constexpr = C.full.int64_index
+    BLOCKS: tl.constexpr = (C.channels + C.tile.block_n - 1) // C.tile.block_n
+    rows = span(tl.program_id(0) // BLOCKS, C.tile.block_m, INT64)
+    columns = span(tl.program_id(0) % BLOCKS, C.tile.block_n, INT64)
     live = columns < C.channels
     if C.cells == 1:
         pooled = rows
         blocked = widen(load_tile(gate, pooled, columns, live, gate_layout, C.gate)) <= 0
     else:
-        coordinates = unravel(rows, axes, WIDE)
+        coordinates = unravel(rows, axes, INT64)
         pooled = coordinates[0]
         cell = tl.full(rows.shape, 0, rows.dtype)
         covered = rows >= 0
         for axis in tl.static_range(len(C.pool)):
-            size = reveal(pooled_sizes[axis], WIDE)
+            size = as_index(pooled_sizes[axis], INT64)
             pooled = pooled * size + coordinates[axis + 1] // C.pool[axis]
             cell = cell * C.pool[axis] + coordinates[axis + 1] % C.pool[axis]
             covered &= coordinates[axis + 1] // C.pool[axis] < size
         # The pixels past the last whole window go to a row that doesn't exist, and so get zero.
-        pooled = tl.where(covered, pooled, reveal(grad_layout.rows, WIDE))
+        pooled = tl.where(covered, pooled, as_index(grad_layout.rows, INT64))
         blocked = load_tile(gate, pooled, columns, live, gate_layout, C.gate) != cell[:, None]
     passed = tl.where(blocked, 0.0, widen(load_tile(grad, pooled, columns, live, grad_layout, C.grad)))
     store_tile(full, narrow(passed, full.dtype.element_ty), rows, columns, live, full_layout, C.full)
@@ -118,11 +120,12 @@ def plan_unpool(plan: Plan, grad: View, gate: View, full: View, pool: Ints) -> N
     """Spread `grad` over `full` (N, C, *spatial). `gate` is the positions or, without a pool, the output."""
     batch, channels, *sizes = full.sizes
     views = grad, gate, full
-    wide = needs_wide(*views)
-    matrices = [as_matrix(view, channels, wide, by_rows=prod(pool) == 1) for view in views]
+    int64_index = needs_int64_index(*views)
+    matrices = [as_matrix(view, channels, int64_index, by_rows=prod(pool) == 1) for view in views]
     layouts, (grad_access, gate_access, full_access) = zip(*matrices, strict=True)
     tile = tiles.unpool_tile(channels, full.planar)
-    programs = triton.cdiv(batch * prod(sizes), tile.rows) * triton.cdiv(channels, tile.columns)
-    arguments = *layouts, divisors((batch, *sizes)), tuple(map(hide, grad.sizes[2:]))
+    programs = triton.cdiv(batch * prod(sizes), tile.block_m) * triton.cdiv(channels, tile.block_n)
+    arguments = *layouts, divisors((batch, *sizes)), grad.sizes[2:]
     config = Unpool(pool, prod(pool), channels, grad_access, gate_access, full_access, tile)
-    plan.add(unpool_kernel, programs, views, arguments, config)
+    plan.add(unpool_kernel, programs, (*views, *arguments), config)
+    plan.choice = KernelChoice("unpool", tile.describe())

@@ -12,8 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import Ints, Plan, View
-from .numerics import as_index, device_function, hide, reveal
+from fsconv.shape import Ints
+
+from .numerics import as_index, device_function
+from .plan import Plan, View
 from .tiles import Tile
 
 INLINE_WORDS = 16  # each costs a comparison and a select per look-up
@@ -58,25 +60,28 @@ def make_tables(plan: Plan, lists: Sequence[Ints]) -> tuple[tuple[Table, ...], V
             stored += table.words
             table = table._replace(words=(0,), start=len(stored) - table.length)
         tables.append(table)
-    if not stored:
-        return tuple(tables), None
-    stored += [0] * (-len(stored) % WORDS_PER_LAUNCH)
-    memory = plan.scratch((len(stored),), torch.int32)
-    for first in range(0, len(stored), WORDS_PER_LAUNCH):
-        words = tuple(hide(word % 2**32) for word in stored[first : first + WORDS_PER_LAUNCH])
-        plan.add(write_words, 1, (memory,), (hide(first), words), Write(Tile(WORDS_PER_LAUNCH, 1, warps=1)))
-    return tuple(tables), memory
+    return tuple(tables), write_to_memory(plan, stored) if stored else None
+
+
+def write_to_memory(plan: Plan, words: list[int]) -> View:
+    """A scratch buffer that holds these signed 32-bit words."""
+    words = words + [0] * (-len(words) % WORDS_PER_LAUNCH)
+    memory = plan.scratch((len(words),), torch.int32)
+    config = Write(Tile(WORDS_PER_LAUNCH, 1, warps=1))
+    for first in range(0, len(words), WORDS_PER_LAUNCH):
+        plan.add(write_words, 1, (memory, first, tuple(words[first : first + WORDS_PER_LAUNCH])), config)
+    return memory
 
 
 @triton.jit
 def write_words(memory: tl.tensor, first: tl.tensor, words: tl.tuple, C: tl.constexpr) -> None:
-    memory += reveal(first, False)
-    for index in tl.static_range(C.tile.rows):
-        tl.store(memory + index, reveal(words[index], False))
+    memory += as_index(first, False)
+    for index in tl.static_range(C.tile.block_m):
+        tl.store(memory + index, as_index(words[index], False))
 
 
 @device_function
-def look_up(index: tl.tensor, memory: tl.tensor, T: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
+def look_up(index: tl.tensor, memory: tl.tensor, T: tl.constexpr, INT64: tl.constexpr) -> tl.tensor:
     """Entries of a table. An index past its end gives any number, and reads nothing."""
     index = index.to(tl.uint32)
     which = index // (32 // T.bits)
@@ -88,4 +93,4 @@ def look_up(index: tl.tensor, memory: tl.tensor, T: tl.constexpr, WIDE: tl.const
             word = tl.where(which == candidate, tl.full(index.shape, T.words[candidate], tl.int32), word)
     if T.bits < 32:
         word = word >> (index % (32 // T.bits) * T.bits).to(tl.int32) & (1 << T.bits) - 1
-    return as_index(word, WIDE) + T.low
+    return as_index(word, INT64) + T.low

@@ -1,6 +1,6 @@
 """Which kernel serves a layer, and in what tiles: plain functions of the problem, with no tuning runs.
 
-An input's size changes a tile at most once (`conv_tile` and `total_tile` have another for small jobs), so
+An input's size changes a tile at most once (`conv_tile` and `reduce_tile` have another for small jobs), so
 new sizes cause few compilations.
 """
 
@@ -8,22 +8,25 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from .launch import Machine
+from .plan import Machine
 
 THIN = 4  # up to this many channels, padding them to a whole vector would cost more than it gains
 
 
 class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int = 1  # of one step along the summed axis
+    block_m: int  # rows
+    block_n: int  # columns
+    block_k: int = 1  # the length of one step along the summed axis
     warps: int = 4
     stages: int = 1  # steps whose loads are in flight at once
 
     @property
     def cached(self) -> bool:
         """A narrow tile does too little per pixel to fetch it from L2 for every tap, so it asks for L1."""
-        return self.columns <= 64 and self.stages > 1
+        return self.block_n <= 64 and self.stages > 1
+
+    def describe(self) -> str:
+        return f"{self.block_m} x {self.block_n} x {self.block_k}, {self.warps} warps, {self.stages} stages"
 
 
 class Product(NamedTuple):
@@ -91,13 +94,13 @@ def conv_tile(machine: Machine, work: Product, precision: Precision, thin: bool,
         return Tile(max(128, slots), _cover(work.columns, 16, 64 if slots <= 128 else 32), depth)
     rows, most = max(128, slots), 256 if machine.capability == 90 else 128
     columns = _fit(work.columns, 16, most if slots <= 16 else 32)
-    if cdiv(work.rows, rows) * cdiv(work.columns, columns) < machine.processors:
+    if cdiv(work.rows, rows) * cdiv(work.columns, columns) < machine.num_sms:
         rows, columns = max(64, slots), min(columns, 128)
     depth = _cover(work.depth, 16, _depth(machine, precision.itemsize))
     return _pipeline(machine, rows, columns, depth, precision.itemsize)
 
 
-def sums_tile(machine: Machine, rows: int, columns: int, precision: Precision, thin: bool) -> Tile:
+def weight_grad_tile(machine: Machine, rows: int, columns: int, precision: Precision, thin: bool) -> Tile:
     """For the weight gradient, (taps x inputs, outputs), summed over pixels."""
     if not precision.tensor_cores:
         return Tile(_cover(rows, 16, 64), _cover(columns, 16, 64), 16, 4, 2)
@@ -109,21 +112,21 @@ def sums_tile(machine: Machine, rows: int, columns: int, precision: Precision, t
     return _pipeline(machine, _fit(rows, 64, 128), _fit(columns, 16, most), depth, precision.itemsize)
 
 
-def steps_per_part(machine: Machine, tile: Tile, blocks: int, steps: int) -> int:
+def steps_per_split(machine: Machine, tile: Tile, blocks: int, steps: int) -> int:
     """How to cut a sum of `steps` steps, which each of `blocks` tiles needs, to fill whole waves."""
-    resident = machine.processors * (1 if tile.warps == 8 else 2 if tile.rows >= 64 else 8)
-    overhead = 16  # a part's start and its trip through the workspace, in steps
+    resident = machine.num_sms * (1 if tile.warps == 8 else 2 if tile.block_m >= 64 else 8)
+    overhead = 16  # a split's start and its trip through the workspace, in steps
 
-    def cost(parts: int) -> int:
-        return cdiv(parts * blocks, resident) * (cdiv(steps, parts) + overhead)
+    def cost(splits: int) -> int:
+        return cdiv(splits * blocks, resident) * (cdiv(steps, splits) + overhead)
 
     full_waves = [max(resident * waves // blocks, 1) for waves in range(1, 5)]
     return max(cdiv(steps, min(full_waves, key=cost)), min(steps, overhead // 2))
 
 
-def total_tile(rows: int, columns: int, parts: int) -> Tile:
-    """A small weight in many parts needs a deep tile, or a few threads would add them all up."""
-    depth = _cover(2**17 // (rows * columns), 1, 64) if parts > 8 else 1
+def reduce_tile(rows: int, columns: int, splits: int) -> Tile:
+    """A small weight in many splits needs a deep tile, or a few threads would add them all up."""
+    depth = _cover(2**17 // (rows * columns), 1, 64) if splits > 8 else 1
     return Tile(64 // depth, _cover(columns, 1, 32), depth)
 
 
@@ -132,7 +135,7 @@ def direct_tile(channels: int, planar: bool, slots: int) -> Tile:
     return Tile(max(256, slots), _cover(channels, 1, 16 if planar else 32), warps=8)
 
 
-def direct_sums_tile(rows: int, channels: int, planar: bool) -> Tile:
+def direct_weight_grad_tile(rows: int, channels: int, planar: bool) -> Tile:
     """Up to 9 running sums of 8 numbers a thread; the gradient is read once for all of them."""
     columns = _cover(channels, 1, 8 if planar else 64)
     return Tile(cdiv(rows, cdiv(rows, 9)), columns, 1024 // columns)
@@ -141,6 +144,12 @@ def direct_sums_tile(rows: int, channels: int, planar: bool) -> Tile:
 def copy_tile(columns: int) -> Tile:
     columns = _cover(columns, 1, 64)
     return Tile(min(4096 // columns, 256), columns)
+
+
+def pack_tile(columns: int) -> Tile:
+    """A weight is small, so its tiles are too: more blocks share the work."""
+    columns = _cover(columns, 1, 32)
+    return Tile(1024 // columns, columns)
 
 
 def unpool_tile(channels: int, planar: bool) -> Tile:

@@ -1,9 +1,10 @@
 """Random layers, and their stock twins in float64. Small integers make every sum exact."""
 
 import math
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,17 +22,47 @@ BACKENDS = [
     *cpu.instruction_sets(),
     pytest.param("triton", marks=pytest.mark.skipif(not find_spec("triton"), reason="no triton")),
 ]
+ON_GPU = torch.cuda.is_available()
+HAS_HALO = find_spec("triton") and (not ON_GPU or torch.cuda.get_device_capability() == (9, 0))
+needs_halo = pytest.mark.skipif(not HAS_HALO, reason="needs Triton, and Hopper or no GPU")
+
+
+@contextmanager
+def gpu_kernels(halo):
+    """Either the Triton kernels alone, or the halo kernels wherever they can serve, however small the maps.
+
+    Without a GPU, the former run in Triton's interpreter and the latter in the emulator.
+    """
+    import fake_gpu
+
+    from fsconv.backends import gpu
+    from fsconv.kernels import halo_layout
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(halo_layout, "MIN_FILL", 0))
+        if ON_GPU:
+            machine = gpu._machine(0)._replace(halo_dtypes=fake_gpu.HALO_DTYPES if halo else ())
+            stack.enter_context(mock.patch.object(gpu, "_machine", lambda device: machine))
+        elif halo:
+            stack.enter_context(fake_gpu.emulating())
+        gpu._loaded_plan.cache_clear()
+        stack.callback(gpu._loaded_plan.cache_clear)
+        yield "cuda" if ON_GPU else "cpu"
 
 
 @contextmanager
 def running_on(backend):
     """Forces a back end or an instruction set, and gives the device to use."""
+    if backend in ("triton", "halo"):
+        with backends.use("triton"), gpu_kernels(halo=backend == "halo") as device:
+            yield device
+        return
     before = cpu.instruction_set()
     native = backend in cpu.instruction_sets()
     cpu.set_instruction_set(backend if native else before)
     try:
         with backends.use("cpu" if native else backend):
-            yield "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+            yield "cpu"
     finally:
         cpu.set_instruction_set(before)
 
@@ -111,15 +142,19 @@ def assert_matches(layer, ours, stock, dtype, device):
 
 
 @st.composite
-def layers(draw, transposed=False, small=False):
+def layers(draw, **kinds):
     """Sizes come from one drawn seed, since hypothesis alone favours the smallest."""
-    seed = draw(st.integers(0, 2**31))
+    return random_layer(draw(st.integers(0, 2**31)), **kinds)
+
+
+def random_layer(seed, transposed=False, small=False, halo=False):
+    """With `halo`, a layer that the halo kernels take: 1D or 2D, wide, ungrouped and unstrided."""
     rng = np.random.default_rng(seed)
 
     def pick(*values):
         return values[rng.integers(len(values))]
 
-    rank = pick(1, 2, 2, 3)
+    rank = pick(1, 2, 2, 2 if halo else 3)
     frame = rng.integers(1, (10, 6, 4)[rank - 1], rank)
     mask = rng.random(frame) < pick(0.2, 0.5, 1)
     mask.flat[rng.integers(mask.size)] = True
@@ -135,6 +170,9 @@ def layers(draw, transposed=False, small=False):
     widths = (
         (1, 2, 3, 4, 8) if groups > 3 else (1, 2, 3, 4, 8, 16, 17, 32) if small else (1, 3, 4, 8, 17, 32, 70)
     )
+    if halo:
+        stride, groups = [1] * rank, 1
+        widths = (5, 8, 17, 32, 64) if small else (8, 19, 32, 64, 128, 136, 256)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if transposed:
         options["output_padding"] = [int(rng.integers(s)) for s in stride]

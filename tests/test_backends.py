@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layers import BACKENDS, assert_matches, laid_out, layers, running_on, with_gradients
+from layers import BACKENDS, assert_matches, laid_out, layers, needs_halo, running_on, with_gradients
 
 import fsconv
 from fsconv.functional import STOCK_POOL
@@ -16,7 +16,7 @@ from fsconv.functional import STOCK_POOL
 DTYPES = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
 CROSS = fsconv.Shape.parse("..#..\n..#..\n#####\n..#..\n..#..")
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+pytestmark = pytest.mark.parametrize("backend", [*BACKENDS, pytest.param("halo", marks=needs_halo)])
 
 
 @pytest.fixture(autouse=True)
@@ -28,14 +28,19 @@ def without_tf32():
     conv.fp32_precision = before
 
 
+def dtype_for(backend, dtype=torch.float32):
+    """The halo kernels leave strict float32 to the Triton kernels."""
+    return torch.float16 if backend == "halo" and dtype == torch.float32 else dtype
+
+
 def check_layers(backend, check, **kinds):
-    slow = backend == "triton"  # in its interpreter
+    slow = backend in ("triton", "halo")  # to compile, or to interpret
 
     @settings(max_examples=12 if slow else 30 if backend == "reference" else 120)
-    @given(layers(small=slow, **kinds), DTYPES)
+    @given(layers(small=slow, halo=backend == "halo", **kinds), DTYPES)
     def run(layer, dtype):
         with running_on(backend) as device:
-            check(layer, dtype, device)
+            check(layer, dtype_for(backend, dtype), device)
 
     run()
 
@@ -79,7 +84,9 @@ def test_fused_block_spreads_nan_as_the_separate_layers_do(backend, pool, poison
         "grad": (2, 32, 8 // pool, 6 // pool),
     }
     with running_on(backend) as device:
-        tensors = {name: torch.randint(-2, 3, size).float().to(device) for name, size in sizes.items()}
+        tensors = {
+            name: torch.randint(-2, 3, size).to(device, dtype_for(backend)) for name, size in sizes.items()
+        }
         tensors[poisoned].view(-1)[[7, 8, 20]] = math.nan
         *operands, grad = tensors.values()
 
@@ -98,8 +105,8 @@ def test_fused_block_spreads_nan_as_the_separate_layers_do(backend, pool, poison
 @pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 1), (16, 16), (12, 3)])
 def test_a_value_reaches_only_the_live_taps_footprint(backend, poison, channels, groups):
     with running_on(backend) as device:
-        x = torch.randn(2, channels, 9, 9, device=device)
-        weight = torch.rand(channels, channels // groups, 9, device=device) + 1
+        x = torch.randn(2, channels, 9, 9, device=device, dtype=dtype_for(backend))
+        weight = torch.rand(channels, channels // groups, 9).to(x) + 1
         clean = fsconv.conv2d(x, weight, CROSS, padding=2, groups=groups)
         x[0, 0, 4, 4] = poison
         dirty = fsconv.conv2d(x, weight, CROSS, padding=2, groups=groups)
@@ -112,8 +119,8 @@ def test_a_value_reaches_only_the_live_taps_footprint(backend, poison, channels,
 @pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 1), (16, 16)])
 def test_cells_that_no_tap_reads_stay_out_of_the_gradients(backend, channels, groups):
     with running_on(backend) as device:
-        x = torch.randint(-2, 3, (1, channels, 12, 30), device=device).float()
-        weight = torch.ones(channels, channels // groups, 9, device=device)
+        x = torch.randint(-2, 3, (1, channels, 12, 30), device=device).to(dtype_for(backend))
+        weight = x.new_ones(channels, channels // groups, 9)
 
         def gradients():
             layer = partial(fsconv.conv2d, shape=CROSS, groups=groups)
@@ -139,7 +146,7 @@ def test_cells_that_no_tap_reads_stay_out_of_the_gradients(backend, channels, gr
 def test_error_is_at_most_twice_torchs_and_bits_repeat(
     backend, layout, batch, channels, outputs, size, groups
 ):
-    if backend == "triton" and not torch.cuda.is_available():
+    if backend in ("triton", "halo") and not torch.cuda.is_available():
         batch, size = min(batch, 2), min(size, 10)
 
     def ours(x, weight, bias):
@@ -150,9 +157,9 @@ def test_error_is_at_most_twice_torchs_and_bits_repeat(
 
     with running_on(backend) as device:
         sizes = (batch, channels, size, size), (outputs, channels // groups, 9), (outputs,)
-        operands = [torch.randn(size, device=device) for size in sizes]
+        operands = [torch.randn(size, device=device, dtype=dtype_for(backend)) for size in sizes]
         operands[0] = laid_out(operands[0], layout)
-        grad = torch.randn(batch, outputs, size, size, device=device)
+        grad = torch.randn(batch, outputs, size, size, device=device, dtype=dtype_for(backend))
         got, again, peer = (with_gradients(f, operands, lambda _: grad) for f in (ours, ours, stock))
     exact = with_gradients(stock, [t.double() for t in operands], lambda _: grad.double())
     torch.testing.assert_close(got, again, rtol=0, atol=0)

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layers import BACKENDS, running_on
 from torch import func, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import fsconv
 import fsconv.ops
-from fsconv import Shape
+from fsconv import Shape, torch_internals
 from fsconv.backends import cpu
 
 SHAPE = Shape.parse("#..\n.##")
@@ -247,3 +249,70 @@ def test_per_sample_gradients_compile():
     got, expected = (partial(TRANSFORMS["per-sample gradients"], f) for f in pair("conv"))
     compiled = torch.compile(got, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs), expected(*inputs))
+
+
+def _on_cpu_copy(block):
+    def run(x):
+        with torch.autograd.graph.save_on_cpu():
+            return block(x)
+
+    return run
+
+
+SAVING = {
+    "plainly": lambda block: block,
+    "under a checkpoint": lambda block: partial(checkpoint, block, use_reentrant=False),
+    "under save_on_cpu": _on_cpu_copy,
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("saving", SAVING)
+@pytest.mark.parametrize("pool", [1, 2])
+def test_a_fused_blocks_output_may_change_in_place(backend, saving, pool):
+    """Without a pool the block saves its output as ReLU does, so plain autograd refuses the change."""
+    with running_on(backend) as device:
+        x = torch.randint(-2, 3, (2, 16, 6, 6), device=device).float().requires_grad_()
+        weight = torch.randint(-2, 3, (16, 16, 3), device=device).float().requires_grad_()
+
+        def fused(x):
+            return fsconv.conv_relu_pool(x, weight, SHAPE, pool=pool).sub_(5).square().sum()
+
+        stock = F.max_pool2d(F.conv2d(x.double(), SHAPE.to_dense(weight.double())).relu(), pool)
+        expected = torch.autograd.grad((stock - 5).square().sum(), (x, weight))
+        refused = pool == 1 and saving == "plainly" and torch_internals.TESTED
+        with pytest.raises(RuntimeError, match="inplace") if refused else contextlib.nullcontext():
+            got = torch.autograd.grad(SAVING[saving](fused)(x), (x, weight))
+            torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_an_untested_torch_gets_no_private_name_and_the_same_results():
+    """This file's other checks of results, in a process where torch claims to be from the far future."""
+    script = """
+import sys, pytest, torch
+torch.__version__ = type(torch.__version__)("9.0.0")
+from fsconv import torch_internals
+assert not torch_internals.TESTED
+
+class PublicOnly:
+    def __init__(self, module):
+        self.module = module
+    def __getattr__(self, name):
+        assert not name.startswith("_"), name
+        found = getattr(self.module, name)
+        return PublicOnly(found) if isinstance(found, type(sys)) else found
+
+if "compile" not in sys.argv[-1]:  # the compiler cannot trace the guard
+    torch_internals.torch = PublicOnly(torch)
+    torch_internals.forward_ad = PublicOnly(torch.autograd.forward_ad)
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+    for tests in (
+        "derivatives or transforms or opcheck or autocast or in_place",
+        "compiles_once and aot_eager",
+    ):
+        selection = f"not triton and ({tests})"
+        run = subprocess.run(
+            [sys.executable, "-c", script, __file__, "-k", selection], capture_output=True, text=True
+        )
+        assert run.returncode == 0, run.stdout + run.stderr

@@ -70,7 +70,7 @@ def explain(layer: nn.Module, x: Tensor) -> Explanation:
         torch.random.fork_rng([x.device] if x.is_cuda else []),
         selection.wrapped(lambda backend: _Recorder(backend, explanation)),
     ):
-        out = torch.func.functional_call(layer, buffers, (x,))
+        out = torch.func.functional_call(layer, buffers, (x.clone(),))  # a layer may work in place
         if out.requires_grad:
             torch.autograd.grad(out, leaves, torch.ones_like(out), allow_unused=True)
     return explanation

@@ -141,7 +141,7 @@ class ShapedConvReluPool:
         x, weight, _ = tensors
         out, positions = output
         if max(ctx.args.pool) > 1:
-            pass
+            out = out.new_empty(0)
         elif torch_internals.saved_tensor_hooks_possible():
             out = out.detach().clone()  # a later change in place would go unnoticed
         ctx.save_for_backward(out, positions, x, weight)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from layers import laid_out
 
+from fsconv.backends import reference
 from fsconv.backends.geometry import Geometry
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CROSS = ((-2, 0), (-1, 0), (0, -2), (0, -1), (0, 0), (0, 1), (0, 2), (1, 0), (2, 0))
 STENCIL = ((-1, 0, 0), (0, -1, 0), (0, 0, -1), (0, 0, 0), (0, 0, 1), (0, 1, 0), (1, 0, 0))
 LAGS = ((-24,), (-7,), (-1,), (0,))
@@ -26,18 +28,23 @@ class Case:
     offsets: tuple = CROSS
     stride: int = 1
     groups: int = 1
-    pool: int = 2
+    pool: int | tuple = 2
     batch: int = 2
+    growth: int = 0  # of the output over the input, along each axis
+
+    @property
+    def pools(self):
+        return self.pool if isinstance(self.pool, tuple) else (self.pool,) * len(self.size)
 
     def arguments(self, name, make):
         """Arguments of a pass; `make(size, role)` gives each tensor."""
         rank = len(self.size)
         geometry = Geometry(self.offsets, (self.stride,) * rank, self.groups)
-        pool = (self.pool,) * rank
+        pool = self.pools
         x = (self.batch, self.in_channels, *self.size)
-        y = (self.batch, self.out_channels, *(-(-n // self.stride) for n in self.size))
-        pooled = (*y[:2], *(n // self.pool for n in y[2:]))
-        positions = pooled if self.pool > 1 else (0,)
+        y = (self.batch, self.out_channels, *(-(-n // self.stride) + self.growth for n in self.size))
+        pooled = (*y[:2], *(n // cells for n, cells in zip(y[2:], pool, strict=True)))
+        positions = pooled if max(pool) > 1 else (0,)
         weight = (self.out_channels, self.in_channels // self.groups, len(self.offsets))
         tensors = {
             "forward": [(x, "input"), (weight, "weight"), (y[1:2], "weight"), (y, "out")],
@@ -72,6 +79,23 @@ def maker(layout, dtype, device, cells=4):
         return laid_out(tensor, layout if role == "input" else dense)
 
     return make
+
+
+def assert_exact(case, layout, dtype, passes=PASSES):
+    """The GPU back end gives the bits of the reference."""
+    from fsconv.backends import gpu
+
+    cells = math.prod(case.pools)
+    for name in passes:
+        got = case.arguments(name, maker(layout, dtype, DEVICE, cells))
+        # Halves are rounded before they are pooled, and small integers are exact in float32 too.
+        exact = dtype if name == "forward_pool" else torch.float64
+        expected = case.arguments(name, maker(layout, exact, "cpu", cells))
+        getattr(gpu, name)(*got)
+        getattr(reference, name)(*expected)
+        for a, b in zip(got, expected, strict=True):
+            if isinstance(a, torch.Tensor):
+                assert torch.equal(a.cpu(), b.to(a.dtype)), name
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from layers import laid_out, with_gradients
+from layers import HAS_HALO, assert_matches, gpu_kernels, laid_out, random_layer, with_gradients
 from routes import CROSS, PASSES, ROUTES, Case, fp32_precision, maker
 
 import fsconv
@@ -50,7 +50,7 @@ def assert_step(got, tensors):
     ],
 )
 def test_full_size_tiles_are_exact_on_every_call(case, layout, dtype):
-    """The first call goes through Triton's front end, and later ones straight to the binary."""
+    """The first call compiles and packs its parameters, and later ones replay them."""
     for name in PASSES:
         expected = case.arguments(name, maker(layout, dtype if "pool" in name else torch.float64, "cuda"))
         getattr(reference, name)(*expected)
@@ -62,6 +62,18 @@ def test_full_size_tiles_are_exact_on_every_call(case, layout, dtype):
                 for a, b in zip(got, expected, strict=True)
                 if torch.is_tensor(a)
             )
+
+
+@pytest.mark.parametrize("halo", [False, True])
+@pytest.mark.parametrize("seed", range(32))
+def test_random_layers_are_exact_in_every_gradient(seed, halo):
+    if halo and not HAS_HALO:
+        pytest.skip("needs Hopper")
+    layer = random_layer(seed, transposed=seed % 4 == 3, halo=halo)
+    layer.batch += seed % 5 * 4
+    dtype = (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
+    with gpu_kernels(halo), fp32_precision("tf32" if seed % 2 else "ieee"):
+        assert_matches(layer, layer.ours, layer.stock, dtype, "cuda")
 
 
 @pytest.mark.parametrize("precision", ["tf32", "ieee", "bf16"])
@@ -87,9 +99,9 @@ def test_error_is_near_cudnns_and_bits_repeat(precision, channels):
         assert (a - truth).norm() <= 2 * max((b - truth).norm(), floor)
 
 
-@pytest.mark.parametrize("route", ["strided", "many taps"])
+@pytest.mark.parametrize("route", ["matrix", "strided", "many taps"])
 def test_a_graph_captures_a_first_call(route):
-    case = replace(ROUTES[route], batch=5, offsets=ROUTES[route].offsets[1:])
+    case = replace(ROUTES[route], batch=8, offsets=ROUTES[route].offsets[1:])
     for name in PASSES[:3]:
         got, expected = (case.arguments(name, maker("contiguous", torch.float16, "cuda")) for _ in range(2))
         graph = torch.cuda.CUDAGraph()

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from layers import LAYOUTS, laid_out
-from routes import CROSS, PASSES, ROUTES, Case, fp32_precision, maker
+from layers import LAYOUTS, gpu_kernels, laid_out
+from routes import CROSS, PASSES, ROUTES, Case, assert_exact, fp32_precision, maker
 
 pytest.importorskip("triton")
 
@@ -14,21 +14,22 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder
 
 from fsconv.backends import gpu, reference
-from fsconv.kernels import indexing, launch
+from fsconv.backends.base import BLOCKED
+from fsconv.kernels import indexing, interpreter, plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.bfloat16, torch.float32, torch.float16]
 
 
 @pytest.fixture(autouse=True)
-def fresh_plans():
-    yield
-    gpu._plan.cache_clear()
+def triton_alone():
+    with gpu_kernels(halo=False):
+        yield
 
 
 @pytest.fixture(autouse=True)
 def sanitized(monkeypatch):
-    """In the interpreter, fails on an access outside a kernel's tensors and poisons the scratch buffers."""
+    """In the interpreter, fails on an access outside a kernel's tensors."""
     if DEVICE == "cuda":
         return
     bounds = []
@@ -46,17 +47,11 @@ def sanitized(monkeypatch):
 
         return wrapper
 
-    def poisoned(self, size, dtype=None, device=None):
-        buffer = torch.empty(size, dtype=dtype or self.dtype)
-        return remember(buffer.fill_(math.nan if buffer.is_floating_point() else 99)) if size else buffer
-
-    def run(self, tensors, run=launch.Plan.run):
+    def run_launch(launch, slots, run=interpreter.run_launch):
         bounds.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "new_empty", poisoned)
-            run(self, tuple(t if t is None else remember(t) for t in tensors))
+        run(launch, [None if tensor is None else remember(tensor) for tensor in slots])
 
-    monkeypatch.setattr(launch.Plan, "run", run)
+    monkeypatch.setattr(interpreter, "run_launch", run_launch)
     # Half of the interpreter's time goes to overflow checks whose outcome it then ignores.
     monkeypatch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None, raising=False)
     for name, mask_at in ("create_masked_load", 1), ("create_masked_store", 2):
@@ -67,20 +62,6 @@ def sanitized(monkeypatch):
 def tf32(monkeypatch):
     """The interpreter truncates operands as the tensor cores do."""
     monkeypatch.setattr(gpu, "_allows_tf32", lambda device: True)
-
-
-def assert_exact(case, layout, dtype, passes=PASSES):
-    cells = case.pool ** len(case.size)
-    for name in passes:
-        got = case.arguments(name, maker(layout, dtype, DEVICE, cells))
-        # Halves are rounded before they are pooled, and small integers are exact in float32 too.
-        exact = dtype if name == "forward_pool" else torch.float64
-        expected = case.arguments(name, maker(layout, exact, "cpu", cells))
-        getattr(gpu, name)(*got)
-        getattr(reference, name)(*expected)
-        for a, b in zip(got, expected, strict=True):
-            if isinstance(a, torch.Tensor):
-                assert torch.equal(a.cpu(), b.to(a.dtype)), name
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
@@ -99,7 +80,7 @@ def test_any_strides(route, layout):
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize("route", ["strided", "one input", "groups of three"])
 def test_64_bit_indices(monkeypatch, route, layout):
-    monkeypatch.setattr(launch, "INDEX_LIMIT", 0)
+    monkeypatch.setattr(plan, "INDEX_LIMIT", 0)
     assert_exact(ROUTES[route], layout, torch.float16)
 
 
@@ -121,15 +102,26 @@ def test_distant_taps_do_not_wrap_into_the_input(far):
     assert_exact(Case(8, 8, (12,), ((far,), (far + 1,))), "channels_last", torch.float16, PASSES[:3])
 
 
-@pytest.mark.parametrize("machine", [launch.Machine(86, 84, 101376), launch.Machine(90, 132, 232448)])
+@pytest.mark.parametrize("machine", [plan.Machine(86, 84, 101376), plan.Machine(90, 132, 232448)])
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU has only its own shared memory")
 def test_other_gpus_tiles(monkeypatch, tf32, machine):
-    monkeypatch.setattr(gpu, "INTERPRETER", machine)
-    gpu._machine.cache_clear()
-    try:
-        assert_exact(Case(16, 24, (12, 11), CROSS[:5]), "channels_last", torch.float32)
-    finally:
-        gpu._machine.cache_clear()
+    monkeypatch.setattr(gpu, "_machine", lambda device: machine)
+    assert_exact(Case(16, 24, (12, 11), CROSS[:5]), "channels_last", torch.float32)
+
+
+@pytest.mark.parametrize("name", PASSES[:3])
+@pytest.mark.parametrize("case", [Case(320, 16, (6, 6)), Case(8, 8, (40, 40), batch=3), Case(2, 3, (50, 50))])
+def test_strict_float32_loses_no_more_on_a_long_sum_than_on_a_short_one(case, name):
+    """One chain of 16 multiply-adds and the final rounding cost about 2**-23.5, and one of 2,880 2**-20."""
+    *tensors, geometry = case.arguments(name, lambda size, role: torch.randn(size, device=DEVICE))
+    exact = [tensor.double() for tensor in tensors]
+    with fp32_precision("ieee"):
+        getattr(gpu, name)(*tensors, geometry)
+    getattr(reference, name)(*exact, geometry)
+    result = 2 if name == "weight_grad" else 3
+    assert (tensors[result] - exact[result]).norm() <= 2**-23 * exact[result].norm()
+    if name == "weight_grad":
+        assert torch.equal(tensors[3], exact[3].float())
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
@@ -164,7 +156,7 @@ def test_pool_picks_torchs_cell_among_ties_nan_and_infinities(dtype, pool):
     expected, indices = torch.nn.functional.max_pool2d(x.cpu().relu(), pool, return_indices=True)
     torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
     cells = indices // 13 % pool * pool + indices % 13 % pool
-    assert torch.equal(positions.cpu()[expected != 0].long(), cells[expected != 0])
+    assert torch.equal(positions.cpu().long(), cells.masked_fill(expected == 0, BLOCKED))
 
 
 @pytest.mark.parametrize("flag", ["tf32", "ieee"])
@@ -176,10 +168,12 @@ def test_tf32_follows_torchs_flag(flag):
 def test_magic_numbers_divide_exactly():
     rng = np.random.default_rng(0)
     for size in [*range(1, 300), 2**30, 2**30 + 1, 2**31 - 1, *rng.integers(1, 2**31, 300).tolist()]:
-        ((_, magic, shift),) = ([(n - 2**62) >> 1 for n in axis] for axis in indexing.divisors((size,)))
+        ((_, magic, shift),) = indexing.divisors((size,))
         top = (2**31 - 1) // size * size
         assert magic < 2**32
-        assert all(n * magic >> shift == n // size for n in (0, size - 1, size, top - 1, top, 2**31 - 1))
+        for n in 0, size - 1, size, top - 1, top, 2**31 - 1:
+            total = (n * magic >> 32) + n
+            assert total < 2**32 and total >> shift == n // size
 
 
 def test_unpool_reads_positions_in_their_own_layout():
@@ -189,3 +183,40 @@ def test_unpool_reads_positions_in_their_own_layout():
     reference.unpool(grad, out, positions, expected, pool)
     gpu.unpool(grad, out, laid_out(positions, "channels_last"), full, pool)
     assert torch.equal(full, expected)
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "chosen", "launched"),
+    [
+        ("matrix", "forward", "implicit GEMM", ["copy_kernel", "gemm_kernel"]),
+        ("one input", "forward", "implicit GEMM, unpacked", ["gemm_kernel"]),
+        ("depthwise", "input_grad", "direct", ["copy_kernel", "direct_kernel"]),
+        (
+            "two outputs",
+            "forward",
+            "pointwise GEMM, then shifted sum",
+            ["copy_kernel", "gemm_kernel", "direct_kernel"],
+        ),
+        (
+            "matrix",
+            "weight_grad",
+            "implicit GEMM, split-K",
+            ["gemm_weight_grad_kernel", "splitk_reduce_kernel"],
+        ),
+        (
+            "depthwise",
+            "weight_grad",
+            "direct, split-K",
+            ["direct_weight_grad_kernel", "splitk_reduce_kernel"],
+        ),
+    ],
+)
+@pytest.mark.skipif(DEVICE == "cuda", reason="it watches the interpreter")
+def test_the_kernel_that_is_named_is_the_one_that_runs(monkeypatch, route, name, chosen, launched):
+    ran = []
+    monkeypatch.setattr(
+        interpreter, "run_launch", lambda launch, _: ran.append(launch.kernel.function.__name__)
+    )
+    arguments = ROUTES[route].arguments(name, maker("channels_last", torch.float16, DEVICE))
+    getattr(gpu, name)(*arguments)
+    assert (gpu.choose(name, *arguments).kernel, ran) == (chosen, launched)

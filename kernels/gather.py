@@ -5,9 +5,20 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .indexing import Access, across, column_offsets, column_run, divisors, is_turned, unravel, upright
-from .launch import Ints, View
-from .numerics import device_function, hide, reveal
+from fsconv.shape import Ints
+
+from .indexing import (
+    Access,
+    across,
+    column_offsets,
+    column_run,
+    divisors,
+    is_transposed,
+    transpose_if,
+    unravel,
+)
+from .numerics import as_index, device_function
+from .plan import View
 from .tables import Table, look_up
 
 
@@ -22,8 +33,8 @@ class Taps(NamedTuple):
     cached: bool  # whether to load through the L1 cache
 
 
-class Window(NamedTuple):
-    """At run time, all hidden. Each tuple starts with the batch axis, and strides count runs."""
+class Source(NamedTuple):
+    """The input at run time. Each tuple starts with the batch axis, and strides count runs."""
 
     axes: tuple[Ints, ...]  # the `divisors` of the grid of positions
     sizes: Ints  # of the input
@@ -39,45 +50,47 @@ def reach(x: View, grid: Ints, offsets: tuple[Ints, ...], stride: Ints, pool: In
     return max(x.extent + inside, x.sizes[0] * prod(grid))
 
 
-def as_window(
+def as_source(
     x: View,
     group: int,
     grid: Ints,
     offsets: tuple[Table, ...],
     stride: Ints,
     pool: Ints,
-    wide: bool,
+    int64_index: bool,
     cached: bool,
-) -> tuple[Window, Taps]:
+) -> tuple[Source, Taps]:
     """`x` (N, C, *spatial) as `gather` wants it, for tiles that start at multiples of `group` channels."""
     run = column_run(x, group)
     batch, _, *sizes = x.sizes
     strides = (x.strides[0], *x.strides[2:])
-    window = Window(
+    source = Source(
         divisors((batch, *grid)),
-        tuple(map(hide, (batch, *sizes))),
-        tuple(hide(step // run) for step in strides),
-        hide(x.strides[1]),
+        (batch, *sizes),
+        tuple(step // run for step in strides),
+        x.strides[1],
     )
     cell_steps = tuple(prod(pool[axis + 1 :]) for axis in range(len(pool)))
-    return window, Taps(offsets, stride, pool, cell_steps, Access(1, run, is_turned(x, run), wide), cached)
+    return source, Taps(
+        offsets, stride, pool, cell_steps, Access(1, run, is_transposed(x, run), int64_index), cached
+    )
 
 
 @device_function
-def anchors(positions: tl.tensor, cells: tl.tensor, window: tl.tuple, T: tl.constexpr) -> tl.tuple:
+def anchors(positions: tl.tensor, cells: tl.tensor, source: tl.tuple, T: tl.constexpr) -> tl.tuple:
     """What a tap at offset zero would read: its offset, whether its sample exists, and its coordinates."""
-    WIDE: tl.constexpr = T.access.wide
-    grid = unravel(positions, window.axes, WIDE)
-    offsets = grid[0] * reveal(window.strides[0], WIDE)
+    INT64: tl.constexpr = T.access.int64_index
+    grid = unravel(positions, source.axes, INT64)
+    offsets = grid[0] * as_index(source.strides[0], INT64)
     coordinates: tl.tuple = ()
     for axis in tl.static_range(len(T.stride)):
         coordinate = grid[axis + 1]
         if T.pool[axis] > 1:
             coordinate = coordinate * T.pool[axis] + cells // T.cell_steps[axis] % T.pool[axis]
         coordinate *= T.stride[axis]
-        offsets += coordinate * reveal(window.strides[axis + 1], WIDE)
+        offsets += coordinate * as_index(source.strides[axis + 1], INT64)
         coordinates += (coordinate,)
-    return offsets, grid[0] < reveal(window.sizes[0], WIDE), coordinates
+    return offsets, grid[0] < as_index(source.sizes[0], INT64), coordinates
 
 
 @device_function
@@ -88,25 +101,27 @@ def gather(
     channels: tl.tensor,
     live: tl.tensor,
     memory: tl.tensor,
-    window: tl.tuple,
+    source: tl.tuple,
     T: tl.constexpr,
 ) -> tl.tensor:
     """What these taps and channels read for these anchors; zero in the padding and where not `live`.
 
     The anchors broadcast against the other three, and so give the tile its shape.
     """
-    WIDE: tl.constexpr = T.access.wide
-    UNSIGNED: tl.constexpr = tl.uint64 if WIDE else tl.uint32
+    INT64: tl.constexpr = T.access.int64_index
+    UNSIGNED: tl.constexpr = tl.uint64 if INT64 else tl.uint32
     rows, sampled, coordinates = anchor
     shifts = tl.full(taps.shape, 0, rows.dtype)
     mask = sampled & live
     for axis in tl.static_range(len(T.stride)):
-        shift = look_up(taps, memory, T.offsets[axis], WIDE)
-        shifts += shift * reveal(window.strides[axis + 1], WIDE)
+        shift = look_up(taps, memory, T.offsets[axis], INT64)
+        shifts += shift * as_index(source.strides[axis + 1], INT64)
         # Negative coordinates wrap to large ones, so one comparison checks both ends.
-        mask &= (coordinates[axis] + shift).to(UNSIGNED) < reveal(window.sizes[axis + 1], WIDE).to(UNSIGNED)
+        mask &= (coordinates[axis] + shift).to(UNSIGNED) < as_index(source.sizes[axis + 1], INT64).to(
+            UNSIGNED
+        )
     # The channels' pointers often outlast a loop, which leaves one instruction for each address.
-    pointers = x + column_offsets(channels, window.column_stride, T.access)
+    pointers = x + column_offsets(channels, source.column_stride, T.access)
     return tl.load(
         pointers + (rows + shifts) * T.access.column_run,
         mask,
@@ -123,10 +138,10 @@ def gather_tile(
     channels: tl.tensor,
     live: tl.tensor,
     memory: tl.tensor,
-    window: tl.tuple,
+    source: tl.tuple,
     T: tl.constexpr,
 ) -> tl.tensor:
     """`gather` as a (rows, columns) tile, for anchors that run `down` and a tap and channel per column."""
-    TURNED: tl.constexpr = T.access.turned
-    taps, channels, live = across(taps, TURNED), across(channels, TURNED), across(live, TURNED)
-    return upright(gather(x, anchor, taps, channels, live, memory, window, T), TURNED)
+    TRANSPOSED: tl.constexpr = T.access.transposed
+    taps, channels, live = across(taps, TRANSPOSED), across(channels, TRANSPOSED), across(live, TRANSPOSED)
+    return transpose_if(gather(x, anchor, taps, channels, live, memory, source, T), TRANSPOSED)
