@@ -4,14 +4,17 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/installed
+# Torch 2.11 brings Triton 3.6, whose assembler has a fault. The tests compile the GPU kernels with it too.
+OLD_TRITON := .venv/triton-3.6
 
 .PHONY: demo test lint bench gpu clean
 
 demo: $(READY)
 	$(BIN)/fsconv demo
 
-test: $(READY)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -p no:benchmark $(ARGS)
+test: $(READY) $(OLD_TRITON)
+	OMP_WAIT_POLICY=passive FSCONV_OLD_TRITON="$(CURDIR)/$(OLD_TRITON)" \
+		$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -p no:benchmark $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -40,3 +43,6 @@ $(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[test,lint]"
 	touch $@
+
+$(OLD_TRITON): | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0

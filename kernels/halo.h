@@ -1,9 +1,10 @@
 // What the halo kernels share.
 //
-// A tile is 8 x TILE_J x TILE_K pixels, along axes I, J and K: images, rows and columns in any order. Its input
-// is copied to shared memory once, as a box that includes a halo of neighbours, with one row of ROW_BYTES for
-// each pixel. The swizzle of those rows depends on the address alone, so any row may be the first of a wgmma
-// operand, and a tap is only another start address. Taps too far apart for one box form several clusters.
+// A tile is 8 x TILE_J x TILE_K pixels, along axes I, J and K: images, rows and columns in any order. Its
+// input is copied to shared memory once, as a box that includes a halo of neighbours, with one row of
+// ROW_BYTES for each pixel. The swizzle of those rows depends on the address alone, so any row may be the
+// first of a wgmma operand, and a tap is only another start address. Taps too far apart for one box form
+// several clusters.
 //
 // halo_layout.py chooses all of that, and "constants.h" holds its choice.
 #pragma once

@@ -41,7 +41,9 @@ __device__ inline Point pixel_in_slice(Point corner, int slice) {
 
 // The weights are packed in such an order that of every 32 channels, a thread holds eight adjacent ones.
 // This is the sum for channel `e` of those in run `run`, at the thread's pixel 0 or 1.
-__device__ constexpr int sum_index(int run, int pixel, int e) { return 16 * run + e / 2 * 4 + 2 * pixel + e % 2; }
+__device__ constexpr int sum_index(int run, int pixel, int e) {
+  return 16 * run + e / 2 * 4 + 2 * pixel + e % 2;
+}
 
 __device__ inline int first_channel(int run) { return 32 * run + threadIdx.x % 4 * 8; }
 
@@ -106,8 +108,9 @@ __device__ inline void store_tile(const Sums& sums, const TensorMap& out, u32 st
 
 #ifndef DTYPE_FLOAT32
 
-// Numbers without a sign sort as their bits do. So with a 16-bit value in the top half of a key and its cell's
-// rank in the low byte, one integer maximum finds both. As in torch, the first maximum wins, or the last NaN.
+// Numbers without a sign sort as their bits do. So with a 16-bit value in the top half of a key and its
+// cell's rank in the low byte, one integer maximum finds both. As in torch, the first maximum wins, or the
+// last NaN.
 #ifdef DTYPE_BFLOAT16
 constexpr u32 LEAST_NAN_KEY = 0x7f810000;
 #else
@@ -125,8 +128,8 @@ __device__ inline u32 position_of(u32 key) {
   return key >= LEAST_NAN_KEY ? rank : 255 - rank;
 }
 
-// The keys of eight channels of the pool window that starts at this thread's `pixel` of `slice`. Along J and K
-// the window lies in the thread's own sums, and along I in the lanes 4, 8 and 16 apart.
+// The keys of eight channels of the pool window that starts at this thread's `pixel` of `slice`. Along J and
+// K the window lies in the thread's own sums, and along I in the lanes 4, 8 and 16 apart.
 __device__ inline void pool_window(u32 (&keys)[8], const Sums& sums, int slice, int run, int pixel) {
   const u32 lane_cell = threadIdx.x % 32 / 4 % POOL_I * CELL_STEP_I;
 #pragma unroll
@@ -161,7 +164,8 @@ __device__ inline void store_pooled(const Sums& sums, unsigned short* values, un
       const int i = u32(at.i) / POOL_I;
       const int j = u32(at.j + pixel) / POOL_J;
       const int k = u32(at.k) / POOL_K;
-      const bool stores = u32(at.i) % POOL_I == 0 && i < layout.size.i && j < layout.size.j && k < layout.size.k;
+      const bool stores =
+          u32(at.i) % POOL_I == 0 && i < layout.size.i && j < layout.size.j && k < layout.size.k;
       const long long row = i * layout.stride_i + j * layout.stride_j + k * layout.stride_k;
 #pragma unroll
       for (int run = 0; run < BLOCK_N / 32; run++) {
@@ -174,7 +178,8 @@ __device__ inline void store_pooled(const Sums& sums, unsigned short* values, un
         };
         const int column = channel + first_channel(run);
         if (stores && column < OUTPUTS) {
-          *(uint4*)(values + row + column) = make_uint4(two_values(0), two_values(2), two_values(4), two_values(6));
+          *(uint4*)(values + row + column) =
+              make_uint4(two_values(0), two_values(2), two_values(4), two_values(6));
           *(uint2*)(positions + row + column) = make_uint2(four_positions(0), four_positions(4));
         }
       }

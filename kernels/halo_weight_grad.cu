@@ -54,7 +54,7 @@ __device__ inline void add_to_bias(float2& total, u32 grad_tile) {
   __syncwarp();  // lane 0 hands the buffer back for all
 }
 
-// Adds up the threads' parts of the bias gradient in a fixed order, by way of a buffer that is no longer used.
+// Adds up the threads' parts of the bias gradient in a fixed order, by way of a buffer that is now free.
 __device__ inline void store_bias(float2 part, u32 buffer, float* row, int first_output) {
   __syncthreads();
   store_shared(buffer + 8 * threadIdx.x, __float_as_uint(part.x));

@@ -143,7 +143,8 @@ __device__ inline u64 join_words(u32 low, u32 high) {
 #define NAMES_48 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_64 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// Sum s of a thread is in row 16 * warp + lane / 4 + 8 * (s / 2 % 2), column 8 * (s / 4) + 2 * (lane % 4) + s % 2.
+// Sum s of a thread is in row 16 * warp + lane / 4 + 8 * (s / 2 % 2),
+// and in column 8 * (s / 4) + 2 * (lane % 4) + s % 2.
 __device__ inline void wgmma(float (&sums)[16], u64 a, u64 b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n32" WGMMA_TYPES " {" NAMES_16 "}, %16, %17, " WGMMA_FLAGS ";"
                : SUMS_16(0)
@@ -157,7 +158,8 @@ __device__ inline void wgmma(float (&sums)[32], u64 a, u64 b) {
 }
 
 __device__ inline void wgmma(float (&sums)[64], u64 a, u64 b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128" WGMMA_TYPES " {" NAMES_64 "}, %64, %65, " WGMMA_FLAGS ";"
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128" WGMMA_TYPES " {" NAMES_64 "}, %64, %65, " WGMMA_FLAGS
+               ";"
                : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48)
                : "l"(a), "l"(b));
 }

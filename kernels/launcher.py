@@ -140,7 +140,7 @@ class LoadedPlan:
         for buffer in plan.buffers:
             self.scratch_offsets.append(self.scratch_bytes)
             self.scratch_bytes += round_up(buffer.extent * buffer.dtype.itemsize, SCRATCH_ALIGNMENT)
-        self.addresses = (ctypes.c_uint64 * (plan.tensor_count + len(plan.buffers)))()
+        self.addresses: Any = (ctypes.c_uint64 * (plan.tensor_count + len(plan.buffers)))()
         capability = plan.machine.capability
         self.launches = [LoadedLaunch(launch, self.addresses, capability, device) for launch in plan.launches]
         self.lock = threading.Lock()  # the packed parameters serve one call at a time

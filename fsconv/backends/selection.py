@@ -84,7 +84,7 @@ def _gpu_obstacle(index: int) -> str | None:
     try:
         import_module(_MODULES["triton"]).try_kernel(index)
     except ImportError as error:
-        return f'the GPU kernels lack a package ({error}): pip install "fsconv[gpu]"'
+        return f"the GPU kernels lack a package ({error}): pip install triton cuda-bindings"
     except Exception as error:  # Triton's compiler, its assembler and the driver each have their own kinds
         return f"the GPU kernels cannot start: {error!r}"
     return None

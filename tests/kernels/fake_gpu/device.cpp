@@ -1,9 +1,9 @@
 // A Hopper block on one CPU thread, with a coroutine for each GPU thread.
 //
-// Asynchronous work is done at the worst moment that the hardware allows. A copy spoils its target at once, and
-// fills it only when no thread can go on. Products and stores read shared memory only when they are waited for.
-// So a buffer that is read too early or handed back too early gives a wrong result, and a missing arrival is
-// reported as a deadlock. Missing proxy fences, and faults of the assembler, do not show.
+// Asynchronous work is done at the worst moment that the hardware allows. A copy spoils its target at once,
+// and fills it only when no thread can go on. Products and stores read shared memory only when they are
+// waited for. So a buffer that is read too early or handed back too early gives a wrong result, and a missing
+// arrival is reported as a deadlock. Missing proxy fences, and faults of the assembler, do not show.
 #include "device.h"
 
 #include <ucontext.h>
@@ -58,7 +58,7 @@ struct Block {
   void (*kernel)(void**);
   void** parameters;
   const char* fault = nullptr;
-}* state;
+} * state;
 
 Thread& self() { return state->threads[thread.x]; }
 
@@ -98,7 +98,9 @@ u32 item_bytes(const TensorMap& map) {
   return map.data_type == FLOAT16_TYPE || map.data_type == BFLOAT16_TYPE ? 2 : 4;
 }
 
-u32 box_bytes(const TensorMap& map) { return map.box[0] * map.box[1] * map.box[2] * map.box[3] * item_bytes(map); }
+u32 box_bytes(const TensorMap& map) {
+  return map.box[0] * map.box[1] * map.box[2] * map.box[3] * item_bytes(map);
+}
 
 // Calls visit(cell in shared memory, cell in the tensor or null) over a box.
 template <class Visit>

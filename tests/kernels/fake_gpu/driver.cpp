@@ -47,8 +47,8 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** para
   return fault ? LAUNCH_FAILED : SUCCESS;
 }
 
-int cuLaunchKernel(Function* function, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y, u32 block_z,
-                   u32 shared_bytes, u64 stream, void** parameters, void** extra) {
+int cuLaunchKernel(Function* function, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x, u32 block_y,
+                   u32 block_z, u32 shared_bytes, u64 stream, void** parameters, void** extra) {
   const LaunchConfig config = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream};
   return cuLaunchKernelEx(&config, function, parameters, extra);
 }
@@ -86,7 +86,8 @@ int cuTensorMapEncodeTiled(TensorMap* out, u32 data_type, u32 rank, u64 address,
     map.sizes[axis] = sizes[axis];
     map.strides[axis] = axis ? strides[axis - 1] : item;
     map.box[axis] = box[axis];
-    valid = sizes[axis] > 0 && sizes[axis] <= 1ull << 32 && box[axis] > 0 && box[axis] <= 256 && steps[axis] == 1;
+    valid =
+        sizes[axis] > 0 && sizes[axis] <= 1ull << 32 && box[axis] > 0 && box[axis] <= 256 && steps[axis] == 1;
     if (axis) valid = valid && map.strides[axis] % 16 == 0 && map.strides[axis] < 1ull << 40;
   }
   std::memcpy(out, &map, sizeof map);

@@ -1,5 +1,5 @@
-// Takes the place of kernels/hopper.h, and of CUDA's built-in names, so that g++ can compile the halo kernels.
-// It includes no standard header, which keeps a compilation to a fraction of a second.
+// Takes the place of kernels/hopper.h, and of CUDA's built-in names, so that g++ can compile the halo
+// kernels. It includes no standard header, which keeps a compilation to a fraction of a second.
 #pragma once
 
 #define __device__
@@ -52,7 +52,9 @@ inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 inline void __syncthreads() { device::sync_block(); }
 inline void __syncwarp() { device::sync_warp(); }
 inline u32 __shfl_sync(u32, u32 value, u32 lane) { return device::exchange(value, lane); }
-inline u32 __shfl_xor_sync(u32, u32 value, u32 bits) { return device::exchange(value, threadIdx.x % 32 ^ bits); }
+inline u32 __shfl_xor_sync(u32, u32 value, u32 bits) {
+  return device::exchange(value, threadIdx.x % 32 ^ bits);
+}
 inline u32 __ballot_sync(u32, bool vote) { return device::ballot(vote); }
 
 inline u32 shared_base() { return device::SHARED_BASE; }
