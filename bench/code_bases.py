@@ -27,6 +27,7 @@ UNRELATED_PACKAGES = (
     "huggingface_hub",
     "pandas",
     "pytorch_msssim",
+    "requests",
     "skimage",
     "tensorboardX",
     "torch_geometric",
