@@ -1,4 +1,4 @@
-"""The sound and DNA readers alone. No command isolates them, so this file calls into `fsconv.data`."""
+"""The sound and DNA readers alone. No command isolates them, so this file calls into `fsconv.fields`."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,10 +16,10 @@ from synthetic import write_fasta, write_noise, write_variants
 from timing import time_in_turns
 
 from cpu_tables import Run
-from fsconv.data.audio.sound import Decoder, Sound
-from fsconv.data.audio.spectrogram import BIRDSONG, BLOCK, NEIGHBOURS, WINGBEAT, Spectrogram
-from fsconv.data.dna.genome import Genome
-from fsconv.data.dna.source import check_sites, read_records
+from fsconv.fields.dna.genome import Genome
+from fsconv.fields.dna.source import check_sites, read_records
+from fsconv.fields.sound.sound import Decoder, Sound
+from fsconv.fields.sound.spectrogram import BIRDSONG, BLOCK, NEIGHBOURS, WINGBEAT, Spectrogram
 
 SOUNDS = {  # spectrogram, the file's ending, seconds
     "birdsong, 30 s of WAV": (BIRDSONG, "wav", 30),

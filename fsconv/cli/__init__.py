@@ -7,36 +7,50 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
+from fsconv.cli import commands
 from fsconv.cli.parser import parse
 from fsconv.data.errors import InputError
+from fsconv.extras import MissingPackages, require
+from fsconv.fields.registry import preset_class
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. The exit status is 0, or 2 for bad input, or 130 after an interruption."""
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
-        from fsconv.cli import commands
-
         _prepare_process()
-        getattr(commands, arguments.pop("command"))(**arguments)
+        _run(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except InputError as error:
+    except (InputError, MissingPackages) as error:
         return _fail(f"error: {error}", 2)
     except OSError as error:
         return _fail(f"error: {InputError(error.strerror or str(error), error.filename)}", 2)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(
-            s in str(error) for s in ("out of memory", "allocate memory")
-        ):
+        says_so = "out of memory" in str(error) or "allocate memory" in str(error)
+        if isinstance(error, RuntimeError) and not says_so:
             raise
         return _fail("error: out of memory; try a smaller network or --micro-batch", 2)
     except KeyboardInterrupt:
         return _fail("interrupted; the same command goes on from where it can", 130)
     return 0
+
+
+def _run(command: str, **arguments: Any) -> None:
+    """Ask first for all the packages that the command will need, so that one line names them."""
+    if command == "demo":
+        require("sound")
+        from fsconv.cli import demo
+
+        demo.run(**arguments)
+        return
+    if "preset" in arguments:
+        require(preset_class(arguments["preset"]).extra)
+    getattr(commands, command)(**arguments)
 
 
 def _prepare_process() -> None:

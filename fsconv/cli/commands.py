@@ -9,7 +9,6 @@ from typing import Any
 
 import fsconv
 from fsconv import training
-from fsconv.data.errors import InputError
 from fsconv.data.progress import aligned, counted, shortened
 
 
@@ -34,24 +33,24 @@ def info(model: str | None = None) -> None:
 
 def _describe(path: str) -> str:
     model = training.load_model(path, "cpu")
+    from fsconv.training.store import malformed  # only now are its packages known to be there
+
     try:
         return "\n\n".join(filter(None, [_settings(model), _learnt_from(model)]))
     except (LookupError, TypeError, ValueError):  # formats 1 and 2 have no checksum
-        raise InputError("the model file is damaged: its entry 'training' is malformed", path) from None
+        raise malformed("training", path) from None
 
 
-def _learnt_from(model: Any) -> str:
+def _learnt_from(model: training.Model) -> str:
     from fsconv.training.summary import describe
 
     summary = model.training.get("data")  # formats 1 and 2 have none
     return describe(summary, model.training["notes"]) if summary else ""
 
 
-def _settings(model: Any) -> str:
-    from fsconv.training.options import options
-
+def _settings(model: training.Model) -> str:
     weights = sum(p.numel() for net in model.nets for p in net.parameters())
-    settings = ", ".join(f"{name}={getattr(model.preset, name)}" for name in options(model.preset))
+    settings = ", ".join(f"{name}={value}" for name, value in model.preset.settings().items())
     return _pairs(
         [
             ("preset", f"{model.preset.name} ({settings})"),
@@ -65,7 +64,7 @@ def _settings(model: Any) -> str:
     )
 
 
-def held_out(model: Any) -> str:
+def held_out(model: training.Model) -> str:
     held = model.training.get("held_out")
     if not held:
         return "nothing"
@@ -112,9 +111,3 @@ def predict(out: str, **arguments: Any) -> None:
         files += f" ({len(done.skipped)} skipped)"
     rate = f"{done.windows / done.seconds:.0f} windows a second"
     _show(f"wrote {counted(done.rows, 'row')} for {files} to {out}; {rate}")
-
-
-def demo(out: str | None = None) -> None:
-    from fsconv.cli.demo import run
-
-    run(out)

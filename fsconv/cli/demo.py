@@ -23,7 +23,8 @@ EPOCHS, BATCH = 10, 20
 CALLS, SHAPES, MODEL = "synthetic-calls", "shapes", "model.safetensors"
 
 
-def run(out: str | None) -> None:
+def run(out: str | None = None) -> None:
+    """Design, train and time. `out` keeps the calls, the shapes and the model."""
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         calls = write_calls(work / CALLS)
@@ -64,7 +65,7 @@ def _outputs(out: Path, work: Path) -> Outputs:
 
 
 def _time(model: Model, calls: Path) -> None:
-    scans = (model.preset.scan(path) for path in sorted(calls.rglob("*.wav")))
+    scans = (model.scanner().scan(path) for path in sorted(calls.rglob("*.wav")))
     windows = (window for scan in scans for _, window in scan if window is not None)
     inputs = model.inputs([next(windows) for _ in range(BATCH)])
     taps = sum(len(shape) for shape in model.shapes)

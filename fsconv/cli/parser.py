@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import argparse
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from fsconv import __version__
 from fsconv.data.errors import InputError
-from fsconv.training.options import (
-    Evaluation,
-    Prediction,
-    Recipe,
-    Run,
-    Shaping,
-    Training,
-    flag,
-    listed,
-    options,
-)
-from fsconv.training.presets import NAMES, preset_class
+from fsconv.extras import require
+from fsconv.fields.options import Option, flag, options_of
+from fsconv.fields.preset import Recipe
+from fsconv.fields.registry import PRESETS, preset_class
+from fsconv.training.options import Evaluation, Prediction, Run, Shaping, Training, listed
 
 _SWITCHES = ("--help", "--quiet", "--no-quiet")
 SUMMARIES = {
@@ -65,11 +58,11 @@ def parse(argv: Sequence[str]) -> dict[str, Any]:
 
 def _labelled(parser: argparse.ArgumentParser, command: str, argv: Sequence[str]) -> None:
     parser.add_argument("data", nargs="+", metavar="DATA", help="labelled files or folders")
-    parser.add_argument("--preset", required=True, choices=NAMES, help="with --help, lists its options too")
+    parser.add_argument("--preset", required=True, choices=PRESETS, help="with --help, lists its options too")
     out = ("MODEL", "the model file to write") if command == "train" else ("DIR", "the folder to write into")
     parser.add_argument("--out", required=True, metavar=out[0], help=out[1])
     early = _Parser(parser.prog, add_help=False, allow_abbrev=False)
-    early.add_argument("--preset", choices=NAMES)
+    early.add_argument("--preset", choices=PRESETS)
     name = early.parse_known_args(argv)[0].preset
     kind = preset_class(name) if name else None
 
@@ -81,12 +74,12 @@ def _labelled(parser: argparse.ArgumentParser, command: str, argv: Sequence[str]
         grid: dict[str, Any] = {"action": _Grid, "metavar": "NAME=A,B"}
         parser.add_argument("--sweep", **grid, help="report each value of a setting; may be repeated")
         parser.add_argument("--tune", **grid, help="choose among values inside each training set; likewise")
-    _add(parser, {"shapes": Run, "train": Training, "evaluate": Evaluation}[command])
-    _add(parser, Shaping, Shaping(kind.dfmax) if kind else Shaping())
+    _add(parser, options_of({"shapes": Run, "train": Training, "evaluate": Evaluation}[command]))
+    _add(parser, options_of(Shaping), {"dfmax": kind.dfmax} if kind else {})
     if command != "shapes":
-        _add(parser.add_argument_group("training"), Recipe, kind.recipe if kind else object())
+        _add(parser.add_argument_group("training"), options_of(Recipe), vars(kind.recipe) if kind else {})
     if kind:
-        _add(parser.add_argument_group(f"the {name} preset"), kind)
+        _add(parser.add_argument_group(f"the {name} preset"), options_of(kind))
 
 
 def _predict(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -95,42 +88,40 @@ def _predict(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument(
         "--out", required=True, metavar="TABLE", help="tab-separated if it ends in .tsv or .txt"
     )
-    _add(parser, Prediction)
+    _add(parser, options_of(Prediction))
     # The model is the first argument that is neither an option nor an option's value.
     for before, argument in itertools.pairwise(argv):
         takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
         if argument.startswith("-") or takes_value:
             continue
+        require("commands")
         from fsconv.training.store import load
 
         record = load(argument, "model", tensors=False)[0]
         kind = preset_class(record["preset"])
-        saved = argparse.Namespace(**record["settings"])
-        _add(parser.add_argument_group(f"{kind.name} models"), kind, saved, ["predict"])
+        _add(
+            parser.add_argument_group(f"{kind.name} models"), options_of(kind, "predict"), record["settings"]
+        )
         return
 
 
-def _add(parser: Any, owner: type, defaults: object = None, stages: Collection[str] = ()) -> None:
-    """Values stay text here: they are checked where Python's callers' values are."""
-    for name, field in options(owner).items():
-        if stages and field.metadata["stage"] not in stages:
-            continue
-        default = field.default if defaults is None else getattr(defaults, name, None)
-        text = field.metadata["help"]
-        if default not in (None, (), "") and default is not False:
+def _add(parser: Any, options: Mapping[str, Option], defaults: Mapping[str, Any] | None = None) -> None:
+    """Add options, whose values stay text: they are checked where those of Python's callers are.
+
+    The help shows `defaults`, if those are given, in place of the options' own.
+    """
+    for name, option in options.items():
+        text, default = option.help, option.default if defaults is None else defaults.get(name)
+        if default not in (None, (), [], "") and default is not False:
             shown = ",".join(map(str, default)) if isinstance(default, (tuple, list)) else default
             text += f" (default: {shown})"
-        style: dict[str, Any] = {"metavar": _metavar(str(field.type))}
-        if "bool" in str(field.type):
+        word = {int: "N", float: "X"}.get(option.item_type, "TEXT")
+        style: dict[str, Any] = {"metavar": f"{word},{word}" if option.tuple_items else word}
+        if option.item_type is bool:
             style = {"action": argparse.BooleanOptionalAction}
-        elif "tuple[str, ...]" in str(field.type):  # given twice, it means both
+        elif option.tuple_items == (str, ...):  # given twice, it means both
             style |= {"action": "extend", "type": lambda text: text.split(",")}
         parser.add_argument(flag(name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **style)
-
-
-def _metavar(kind: str) -> str:
-    word = "N" if "int" in kind else "X" if "float" in kind else "TEXT"
-    return f"{word},{word}" if "tuple" in kind else word
 
 
 class _Grid(argparse.Action):

@@ -1,1 +1,1 @@
-"""Files in, arrays with labels and groups out."""
+"""What the readers of all fields share: files, tables, labels, groups, and the data set that they fill."""

@@ -6,17 +6,17 @@ import hashlib
 import mmap
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fsconv.data.omissions import Omission
+from fsconv.data.scores import Output
 
-# softmax: one class of many. logit: one score, for the second of two classes. multilabel: a score a class.
-Output = Literal["softmax", "logit", "multilabel"]
 UNNAMED_GROUP = "#"  # with a number, the group of a segment that was given none
 
 
@@ -76,9 +76,9 @@ class Segment:
     group: str  # segments of one group never lie on both sides of a split
     path: Path | None
     columns: Mapping[str, str]  # the other cells of its table row, for --group
-    info: Any  # whatever else the preset needs
+    info: Any  # the field's own record of it
     digest: bytes  # of the array
-    identity: bytes  # shared by copies, which stay in one fold; the digest, unless the preset knows better
+    identity: bytes  # shared by copies, which stay in one fold; the digest, unless the reader knows better
     links: list[tuple[str, Hashable]]  # (reason, key): segments that share one stay in one fold
     span: Span | None  # segments whose spans overlap stay in one fold
     _cache: ArrayCache = field(repr=False)
@@ -90,7 +90,7 @@ class Segment:
 
 
 class Dataset:
-    """What a preset reads. It adds segments, tables and omissions, and may set the other attributes."""
+    """What a reader fills. It adds segments, tables and omissions, and may set the other attributes."""
 
     def __init__(self, cache: str | Path | None = None, group_by: str | None = None):
         self.group_by = group_by  # the value of --group
@@ -100,7 +100,7 @@ class Dataset:
         self.tables: list[Path] = []  # every file that labels were read from
         self.omissions: list[Omission] = []  # all that was given and is not used
         self.notes: list[str] = []  # shown to the user and kept in reports
-        self.info: dict[str, Any] = {}
+        self.merges: Counter[str] = Counter()  # how many groups were joined to others, for each reason
         self._cache = ArrayCache(cache)
 
     def add(

@@ -6,7 +6,7 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,6 +15,11 @@ from fsconv.atomic import atomic
 from fsconv.data.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
+Paths = str | Path | Sequence[str | Path]
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, (str, Path)) else [Path(path) for path in paths]
 
 
 def suffix(path: Path) -> str:
@@ -68,5 +73,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
 
 
 def write_json(path: str | Path, value: Any) -> None:
+    """Write atomically. JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     with atomic(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+        scratch.write_text(json.dumps(finite, indent=1) + "\n", encoding="utf-8")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import suffix
+from fsconv.data.progress import listing
 
 LABEL_FILES = ("labels.csv", "labels.tsv", "labels.csv.gz", "labels.tsv.gz")  # a folder's own table
 MAX_CLASSES = 5000
@@ -165,8 +166,7 @@ def check_classes(counts: Mapping[str, int]) -> None:
 
 
 def _some(names: Iterable[str]) -> str:
-    shown = [name[:40] for name in sorted(names)]
-    return ", ".join(shown if len(shown) <= 6 else [*shown[:6], "..."])
+    return listing([name[:40] for name in sorted(names)], 6)
 
 
 def _refuse_measurements(counts: Mapping[str, int]) -> None:

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from tqdm import tqdm
-
 MAX_LISTED = 20
 _quiet = ContextVar("quiet", default=False)
 
@@ -38,8 +36,10 @@ class _LogLines:
             print(text.strip(), file=sys.stderr, flush=True)
 
 
-def progress(items: Iterable[Any] | None, title: str, **style: Any) -> tqdm:
+def progress(items: Iterable[Any] | None, title: str, **style: Any) -> Any:
     """A tqdm bar. Into a log file it writes seldom, and only for work that takes a while."""
+    from tqdm import tqdm  # an extra
+
     if sys.stderr.isatty():
         # Not tqdm's own measure: it draws nothing where a terminal reports no size, as in many containers.
         style |= {"delay": 0.2, "ncols": (shutil.get_terminal_size().columns or 80) - 1, "nrows": 20}
@@ -50,6 +50,8 @@ def progress(items: Iterable[Any] | None, title: str, **style: Any) -> tqdm:
 
 def say(line: str) -> None:
     """A status line, above any bar."""
+    from tqdm import tqdm
+
     if not _silent():
         tqdm.write(line, file=sys.stderr)
 
@@ -57,6 +59,12 @@ def say(line: str) -> None:
 def counted(number: int, noun: str) -> str:
     """`1 file`, `2 files`, `3 classes`."""
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listing(items: Sequence[object], most: int = 3, between: str = ", ") -> str:
+    """The first items on one line, and a count of the rest."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return between.join(map(str, items[:most])) + more
 
 
 def shortened(items: Sequence[object]) -> list[str]:

@@ -1,7 +1,8 @@
 """One training loop, cross-validation, the model file and prediction: the commands, as functions."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from fsconv.extras import require
 from fsconv.lazy import lazy_exports
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from fsconv.training.model import load_model as load_model
     from fsconv.training.prediction import predict as predict
 else:
-    __getattr__, __dir__, __all__ = lazy_exports(
+    _import_name, __dir__, __all__ = lazy_exports(
         __name__,
         {
             "crossval": ["evaluate"],
@@ -22,3 +23,8 @@ else:
             "prediction": ["predict"],
         },
     )
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            require("commands")
+        return _import_name(name)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fsconv.data.dataset import Segment
-from fsconv.data.errors import InputError
-from fsconv.training.options import Recipe
-from fsconv.training.preset import Preset, Window
+from fsconv.fields.interfaces import Pipeline, Window
+from fsconv.fields.preset import Recipe
+from fsconv.training.splits import numbered
 
 
 class Windows(Sequence[Window]):
     """The windows of some segments, as two arrays: millions of tuples would outweigh the data."""
 
-    def __init__(self, preset: Preset, segments: Sequence[Segment], training: bool):
-        positions = [preset.windows(segment, training) for segment in segments]
-        self.segments = segments
+    def __init__(self, pipeline: Pipeline, segments: Sequence[Segment]):
+        positions = [pipeline.positions(segment) for segment in segments]
+        self.pipeline, self.segments = pipeline, segments
         self.owner = np.repeat(np.arange(len(segments)), [len(each) for each in positions])
         self.position = np.fromiter((at for each in positions for at in each), np.int64, len(self.owner))
 
@@ -32,13 +31,15 @@ class Windows(Sequence[Window]):
     def pick(self, indices: Iterable[int]) -> list[Window]:
         return [self[index] for index in indices]
 
+    def truth(self, classes: Sequence[str]) -> np.ndarray:
+        """Boolean (windows, classes): the classes that each window holds."""
+        return self.pipeline.targets(self, classes) >= 0.5
+
 
 class Sampler:
     """Each epoch's order of windows: a function of the seed and the epoch alone, so a run can resume."""
 
     def __init__(self, windows: Windows, recipe: Recipe, seed: int):
-        if not len(windows):
-            raise InputError("the training data has no windows")
         self.windows, self.recipe = windows, recipe
         kept = np.random.default_rng(seed).permutation(len(windows))
         self.kept = np.sort(kept[: math.ceil(recipe.fraction * len(windows))])
@@ -50,8 +51,8 @@ class Sampler:
         if self.recipe.per_segment:
             order = order[_rank_among_equals(self.windows.owner[order]) < self.recipe.per_segment]
         if self.recipe.balance:
-            numbers = {labels: i for i, labels in enumerate(Counter(s.labels for s in self.windows.segments))}
-            kinds = np.array([numbers[s.labels] for s in self.windows.segments])[self.windows.owner[order]]
+            numbers = numbered(segment.labels for segment in self.windows.segments)
+            kinds = numbers[self.windows.owner[order]]
             present = np.unique(kinds)
             each = math.ceil(len(order) / len(present))
             order = np.concatenate([np.resize(order[kinds == kind], each) for kind in present])

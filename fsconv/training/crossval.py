@@ -1,27 +1,31 @@
-"""`evaluate`: cross-validation of several plans on the same folds and seeds."""
+"""`evaluate`: cross-validation of several methods on the same folds and seeds."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from fsconv.data.dataset import Segment
+from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
+from fsconv.data.files import Paths, as_paths
 from fsconv.data.progress import quietly, say
+from fsconv.fields.interfaces import Reader
 from fsconv.training import store
 from fsconv.training.batches import Windows
-from fsconv.training.corpus import Corpus, Paths, TrainingSet, as_paths, drop_checkpoints, train_members
+from fsconv.training.config import Config, Grid, make_candidates
+from fsconv.training.metrics import Scored
 from fsconv.training.model import Model
 from fsconv.training.options import Evaluation, take
 from fsconv.training.outputs import Outputs, nearest_folder
-from fsconv.training.plan import Grid, Plan, make_arms
-from fsconv.training.processes import choose_device, from_first, join, world
+from fsconv.training.processes import broadcast_from_rank0, join, load_on_rank0, world
+from fsconv.training.reading import classes_in_one_group, read
 from fsconv.training.recognition import earlier_report, is_of_report
-from fsconv.training.report import FILES, Arm, Outcome, Report
+from fsconv.training.report import FILES, FoldResult, Method, Report
 from fsconv.training.splits import assign, divide, hold_out
+from fsconv.training.training_set import TrainingSet, drop_checkpoints
 
 TUNING_SHARE = 0.2  # of the training folds, on which --tune judges its candidates
 
@@ -42,7 +46,8 @@ def evaluate(
     Finished folds stay in `out` and are never trained twice.
     """
     run, out = take(Evaluation, options), Path(out)
-    plans = make_arms(preset, filters, options, sweep or {}, tune or {})
+    candidates = make_candidates(preset, filters, options, sweep or {}, tune or {})
+    configs = [config for each in candidates.values() for config in each]
     if max(run.only_folds, default=1) > run.folds:
         raise InputError(f"--only-folds goes past the {run.folds} folds")
     only_folds = sorted(set(run.only_folds))
@@ -51,21 +56,23 @@ def evaluate(
     cache = nearest_folder(out)
     nearest_folder(out / "folds")
     _outputs(out, only_folds, data).check()
-    join(choose_device(run.device))
+    device = join(run.device)
     with quietly(run.quiet):
-        corpora: dict[str, Corpus] = {}
-        for plan in (plan for candidates in plans.values() for plan in candidates):
-            if _reading(plan) not in corpora:
-                corpora[_reading(plan)] = Corpus(data, plan, run, cache)
-        parts = _folds(list(corpora.values()), run)
-        arms = [Arm(name, corpora[_reading(each[0])].preset_for(each[0]), []) for name, each in plans.items()]
+        readers: dict[str, Reader] = {}
+        for config in configs:
+            if _reading(config) not in readers:
+                readers[_reading(config)] = read(data, config.preset, run, cache)
+        fold_of = _assign_folds([reader.data for reader in readers.values()], run)
+        methods = [Method(name, []) for name in candidates]
         for seed in range(run.seed, run.seed + run.seeds):
             for number in only_folds or range(1, run.folds + 1):
-                fold = Fold(corpora, parts, number, seed, run, out / "folds")
-                for arm in arms:
-                    arm.outcomes.append(fold.outcome(plans[arm.name]))
+                fold = Fold(readers, fold_of, number, seed, run, device, out / "folds")
+                for method in methods:
+                    method.results.append(fold.result(candidates[method.name]))
         outputs = _outputs(out, only_folds, data)  # another run may have written a report meanwhile
-        report = Report(next(iter(corpora.values())).data, arms, only_folds, outputs.folder)
+        report = Report(
+            readers[_reading(configs[0])], configs[0].preset.unit, methods, only_folds, outputs.folder
+        )
         if world()[0] == 0:
             with outputs.writing() as folder:
                 report.write(folder)
@@ -81,151 +88,135 @@ def _outputs(out: Path, only_folds: list[int], data: Paths) -> Outputs:
     return Outputs(out, FILES, is_of_report, out / ".evaluate.receipt", as_paths(data))
 
 
-def _reading(plan: Plan) -> str:
-    return store.fingerprint(plan.settings_of("read"))
+def _reading(config: Config) -> str:
+    """Equal for the configs that read the files alike, and so share a reader."""
+    return store.fingerprint(config.preset.settings("read"))
 
 
-def _folds(corpora: Sequence[Corpus], run: Evaluation) -> np.ndarray:
-    """Each segment's fold, counted from 1."""
-    segments = corpora[0].segments
-    listing = [(segment.name, segment.labels, segment.group) for segment in segments]
-    if any([(s.name, s.labels, s.group) for s in other.segments] != listing for other in corpora[1:]):
+def _assign_folds(readings: Sequence[Dataset], run: Evaluation) -> np.ndarray:
+    """Each segment's fold, counted from 1. `readings` are the same files, read under different options."""
+    data = readings[0]
+    listing = [(segment.name, segment.labels, segment.group) for segment in data.segments]
+    if any([(s.name, s.labels, s.group) for s in other.segments] != listing for other in readings[1:]):
         raise InputError("the compared settings give different segments, so they cannot share folds")
-    parts = assign(segments, [1] * run.folds, run.seed) + 1
-    if len(np.unique(parts)) < run.folds:
-        cause = f"{len({segment.group for segment in segments})} groups are too few for {run.folds} folds"
-        if reasons := corpora[0].merges:
-            cause += f" (groups were joined for {', '.join(reasons)})"
+    fold_of = assign(data.segments, [1] * run.folds, run.seed) + 1
+    if len(np.unique(fold_of)) < run.folds:
+        cause = (
+            f"{len({segment.group for segment in data.segments})} groups are too few for {run.folds} folds"
+        )
+        if data.merges:
+            cause += f" (groups were joined for {', '.join(data.merges)})"
         raise InputError(f"{cause}; see --folds and --group")
-    if len({(label, s.group) for s in segments for label in s.labels}) == len(corpora[0].data.classes):
+    if len(classes_in_one_group(data)) == len(data.classes):
         raise InputError("every class lies in a single group, so none could be both learnt and tested")
-    return parts
+    return fold_of
 
 
+@dataclass
 class Fold:
     """One held-out fold under one seed."""
 
-    def __init__(
-        self,
-        corpora: dict[str, Corpus],
-        parts: np.ndarray,
-        number: int,
-        seed: int,
-        run: Evaluation,
-        folder: Path,
-    ):
-        self.corpora, self.parts, self.number, self.seed = corpora, parts, number, seed
-        self.run, self.folder = run, folder
-        self._splits: dict[tuple[str, bool], tuple[TrainingSet, list[Segment]]] = {}
+    readers: Mapping[str, Reader]  # by `_reading`
+    fold_of: np.ndarray
+    number: int
+    seed: int
+    run: Evaluation
+    device: torch.device
+    folder: Path  # keeps the finished results, and the checkpoints
+    _splits: dict[tuple[str, bool], tuple[TrainingSet, list[Segment]]] = field(default_factory=dict)
 
-    def outcome(self, candidates: Sequence[Plan]) -> Outcome:
+    def result(self, candidates: Sequence[Config]) -> FoldResult:
+        """Choose among the candidates without looking at this fold, and test the chosen one on it."""
         title = f"fold {self.number}/{self.run.folds}" + (f", seed {self.seed}" if self.run.seeds > 1 else "")
-        plan = candidates[0]
+        config = candidates[0]
         if len(candidates) > 1:
-            plan = max(candidates, key=lambda plan: self._merit(plan, f"{title}, trying {plan.name}"))
-        outcome = self._result(plan, False, f"{title}, {plan.name}")
-        outcome.owner = np.flatnonzero(self.parts == self.number)[outcome.owner]
-        preset = self.corpora[_reading(plan)].preset_for(plan)
-        right = outcome.scored().by_segment(preset).accuracy()
-        say(f"{title}, {plan.name}: {right:.1%} of {preset.unit}s right")
-        return outcome
+            config = max(candidates, key=lambda each: self._merit(each, f"{title}, trying {each.name}"))
+        result = self._test(config, f"{title}, {config.name}", tuning=False)
+        result.owner = np.flatnonzero(self.fold_of == self.number)[result.owner]
+        accuracy = result.scored().by_segment().accuracy()
+        say(f"{title}, {config.name}: {accuracy:.1%} of {config.preset.unit}s right")
+        return result
 
-    def _merit(self, plan: Plan, title: str) -> tuple[float, float]:
+    def _merit(self, config: Config, title: str) -> tuple[float, float]:
         """Window accuracy on a part of the training folds; then the score of the true classes."""
-        scored = self._result(plan, True, title).scored()
+        scored = self._test(config, title, tuning=True).scored()
         return scored.accuracy(), -float(np.abs(scored.scores - scored.truth).mean())
 
-    def _split(self, plan: Plan, tuning: bool) -> tuple[TrainingSet, list[Segment]]:
-        key = _reading(plan), tuning
+    def _split(self, config: Config, tuning: bool) -> tuple[TrainingSet, list[Segment]]:
+        key = _reading(config), tuning
         if key not in self._splits:
-            corpus = self.corpora[key[0]]
-            train, test = divide(corpus.segments, self.parts, self.number)
+            reader = self.readers[_reading(config)]
+            train, test = divide(reader.data.segments, self.fold_of, self.number)
             if tuning:
                 train, test = hold_out(train, TUNING_SHARE, self.seed)
                 if not test:
                     raise InputError("there are too few groups to set any aside for --tune")
-            self._splits[key] = TrainingSet(corpus, train, self.seed), test
+            self._splits[key] = TrainingSet(reader, train, self.seed, self.device), test
         return self._splits[key]
 
-    def _result(self, plan: Plan, tuning: bool, title: str) -> Outcome:
-        source, test = self._split(plan, tuning)
+    def _test(self, config: Config, title: str, tuning: bool) -> FoldResult:
+        """Train and score, unless an earlier run has left the result in `folder`."""
+        source, test = self._split(config, tuning)
+        data = source.reader.data
         every = 0 if tuning else self.run.score_every
-        preset = source.fitted(plan)
-        tested = source.digest(preset, test), _whole_files(source.corpus, test)
-        key = source.key(plan, tested, plan.settings_of("predict"), every)
+        tested = source.digest(config, test), _whole_files(test) if data.output == "multilabel" else []
+        key = source.key(config, tested, config.preset.settings("predict"), every)
         path, checkpoint = self.folder / f"{key}.safetensors", self.folder / f"checkpoint-{key}"
-        found = from_first(lambda: store.load(path, "fold") if path.exists() else None)
-        if found:
+        if found := load_on_rank0(path, "fold"):
             record, arrays = found[0], {name: tensor.numpy() for name, tensor in found[1].items()}
         else:
-            if plan.filter in plan.kind.rivals:
-                record, arrays = _rival(plan, source, test)
+            pipeline = source.pipeline(config)
+            windows = Windows(pipeline, test)
+            truth = windows.truth(data.classes)
+            if config.is_baseline:  # it scores whole segments, and each window gets its segment's scores
+                by_segment = pipeline.baseline(config.filter, source.segments, test, data.classes)
+                record, scores = {}, by_segment.astype(np.float32)[None, windows.owner]
             else:
-                record, arrays = self._train(plan, source, test, every, not tuning, checkpoint, title)
+                curve = _AccuracyCurve(windows, truth, every)
+                model = source.train(config, checkpoint, title, curve)
+                record, scores = _describe(model), curve.final_scores(model, config)
+                if not tuning and not record["diverged"]:
+                    record["assessed"] = source.reader.assess(model.scanner(), model.stream, test)
+            arrays = {"scores": scores, "truth": truth, "owner": windows.owner}
             if world()[0] == 0:
                 store.save(path, "fold", record, arrays)
             drop_checkpoints(checkpoint)
-        # Tuning must come out the same in every process.
-        arrays = from_first(lambda: arrays)
-        return Outcome(self.number, self.seed, plan.name, source.corpus.data.output, record, **arrays)
+        arrays = broadcast_from_rank0(lambda: arrays)  # tuning must come out the same in every process
+        return FoldResult(self.number, self.seed, config.name, data.output, record, **arrays)
 
-    def _train(
-        self,
-        plan: Plan,
-        source: TrainingSet,
-        test: list[Segment],
-        every: int,
-        assess: bool,
-        checkpoint: Path,
-        title: str,
-    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        model = source.untrained(plan)
-        windows = Windows(model.preset, test, training=False)
-        arrays = {"truth": source.corpus.targets(model.preset, windows), "owner": windows.owner}
-        latest: dict[int, np.ndarray] = {}
 
-        def watch(member: Model, epoch: int) -> dict[str, float]:
-            # For the curve alone: nothing in training reads these figures.
-            if not every or epoch % every:
-                return {}
-            latest.clear()
-            latest[epoch] = member.score_windows(windows)
-            scored = Outcome(0, 0, "", model.output, {}, latest[epoch], **arrays).scored()
-            return {
-                "window_accuracy": scored.accuracy(),
-                "accuracy": scored.by_segment(model.preset).accuracy(),
-            }
+class _AccuracyCurve:
+    """Scores the held-out windows after `every` epochs; never for 0. Training does not read the result."""
 
-        train_members(model, source, plan, checkpoint, title, watch)
+    def __init__(self, windows: Windows, truth: np.ndarray, every: int):
+        self.windows, self.truth, self.every = windows, truth, every
+        self.latest: dict[int, np.ndarray] = {}  # the last scores, under their epoch
+
+    def __call__(self, member: Model, epoch: int) -> dict[str, float]:
+        if not self.every or epoch % self.every:
+            return {}
+        self.latest = {epoch: member.score_windows(self.windows)}
+        scored = Scored(self.latest[epoch][0], self.truth, self.windows.owner, member.output)
+        return {"window_accuracy": scored.accuracy(), "accuracy": scored.by_segment().accuracy()}
+
+    def final_scores(self, model: Model, config: Config) -> np.ndarray:
+        """(members, windows, classes). A diverged model gives every class the same score."""
         last = len(model.training["history"][0])
-        final = last in latest and len(model.nets) == 1 and not plan.recipe.patience
-        scores = latest[last] if final else model.score_windows(windows)
-        record = model.training | {"shapes": [shape.to_dict() for shape in model.shapes]}
-        record["parameters"] = sum(p.numel() for p in model.nets[0].parameters())
-        if assess and not record["diverged"]:
-            record["assessed"] = model.preset.assess(model, source.corpus.data, test)
+        is_current = last in self.latest and len(model.nets) == 1 and not config.recipe.patience
+        scores = self.latest[last] if is_current else model.score_windows(self.windows)
         guess = 1 / len(model.classes)
-        scores = np.full_like(scores, guess) if record["diverged"] else np.nan_to_num(scores, nan=guess)
-        return record, arrays | {"scores": scores}
+        return np.full_like(scores, guess) if model.training["diverged"] else np.nan_to_num(scores, nan=guess)
 
 
-def _whole_files(corpus: Corpus, test: Sequence[Segment]) -> list[tuple[list[str], str]]:
+def _describe(model: Model) -> dict[str, Any]:
+    parameters = sum(parameter.numel() for parameter in model.nets[0].parameters())
+    return model.training | {"shapes": [shape.to_dict() for shape in model.shapes], "parameters": parameters}
+
+
+def _whole_files(test: Sequence[Segment]) -> list[tuple[list[str], str]]:
     """A detector is also judged on whole files, which may change where no segment lies."""
-    if corpus.data.output != "multilabel":
-        return []
     names: dict[Path, list[str]] = {}
     for segment in test:
         if segment.path is not None:
             names.setdefault(segment.path, []).append(segment.name.removeprefix(str(segment.path)))
     return [(marks, store.file_digest(path)) for path, marks in names.items()]
-
-
-def _rival(
-    plan: Plan, source: TrainingSet, test: list[Segment]
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """A method that scores whole segments: each window gets its segment's scores."""
-    preset = source.fitted(plan)
-    windows = Windows(preset, test, training=False)
-    scores = preset.rival(plan.filter, source.segments, test, source.corpus.data).astype(np.float32)
-    truth = source.corpus.targets(preset, windows)
-    return {}, {"scores": scores[None, windows.owner], "truth": truth, "owner": windows.owner}

@@ -7,19 +7,22 @@ from typing import Any
 
 from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
+from fsconv.data.files import Paths, as_paths
 from fsconv.data.omissions import write_omissions
 from fsconv.data.progress import quietly
+from fsconv.data.scores import combine
 from fsconv.training.batches import Windows
-from fsconv.training.corpus import Corpus, Paths, TrainingSet, as_paths, drop_checkpoints, train_members
+from fsconv.training.config import make_config
 from fsconv.training.metrics import Scored, accuracy_interval
-from fsconv.training.model import Model, combine
+from fsconv.training.model import Model
 from fsconv.training.options import Training, take
-from fsconv.training.outputs import Outputs, followed, nearest_folder
-from fsconv.training.plan import make_plan
-from fsconv.training.processes import choose_device, join, world
-from fsconv.training.recognition import is_model, is_omissions
+from fsconv.training.outputs import followed, nearest_folder, one_file
+from fsconv.training.processes import join, world
+from fsconv.training.reading import read
+from fsconv.training.recognition import is_model
 from fsconv.training.splits import group_numbers, hold_out
 from fsconv.training.summary import summarise
+from fsconv.training.training_set import TrainingSet, drop_checkpoints
 
 
 def train(data: Paths, preset: str, out: str | Path, filters: str | None = None, **options: Any) -> Model:
@@ -29,54 +32,46 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     what it learnt from. An interrupted call, made again, goes on where it stopped.
     """
     run, out = take(Training, options), followed(out)
-    plan = make_plan(preset, filters, options)
-    if plan.filter in plan.kind.rivals:
-        raise InputError(f"--filters {plan.filter} is a baseline for evaluate, and makes no model")
-    outputs = _outputs(out, as_paths(data))
+    config = make_config(preset, filters, options)
+    if config.is_baseline:
+        raise InputError(f"--filters {config.filter} is a baseline for evaluate, and makes no model")
+    outputs = one_file(out, is_model, None, as_paths(data))
     outputs.check()
-    join(choose_device(run.device))
+    device = join(run.device)
     with quietly(run.quiet):
-        corpus = Corpus(data, plan, run, nearest_folder(out.parent))
-        segments, held = hold_out(corpus.segments, run.holdout, run.seed)
+        reader = read(data, config.preset, run, nearest_folder(out.parent))
+        segments, held = hold_out(reader.data.segments, run.holdout, run.seed)
         if run.holdout and not held:
-            corpus.data.notes.append("There are too few groups to hold any out, so no accuracy is measured.")
-        source = TrainingSet(corpus, segments, run.seed)
-        model = source.untrained(plan)
-        checkpoint = out.with_name(f"{out.name}.checkpoint-{source.key(plan)}")
-        train_members(model, source, plan, checkpoint, "training")
+            reader.data.notes.append("There are too few groups to hold any out, so no accuracy is measured.")
+        source = TrainingSet(reader, segments, run.seed, device)
+        checkpoint = out.with_name(f"{out.name}.checkpoint-{source.key(config)}")
+        model = source.train(config, checkpoint, "training")
         if model.training["diverged"]:
             drop_checkpoints(checkpoint)
-            raise InputError(f"training diverged at --lr {plan.recipe.lr:g}; try a lower one")
-        model.training["data"] = summarise(corpus.data, model.preset.unit, held)
-        model.training["notes"] = corpus.data.notes
-        model.training["held_out"] = _measure(model, corpus, held) if held else None
+            raise InputError(f"training diverged at --lr {config.recipe.lr:g}; try a lower one")
+        model.training["data"] = summarise(reader.data, model.preset.unit, held)
+        model.training["notes"] = reader.data.notes
+        model.training["held_out"] = _measure(model, held) if held else None
         if world()[0] == 0:
             model_name, omissions_name = outputs.names
             with outputs.writing() as folder:
                 model.save(folder / model_name)
-                write_omissions(folder / omissions_name, corpus.data.omissions)
+                write_omissions(folder / omissions_name, reader.data.omissions)
         drop_checkpoints(checkpoint)
     return model
 
 
-def _outputs(out: Path, inputs: list[Path]) -> Outputs:
-    def recognise(path: Path) -> bool:
-        return is_model(path) if path == out else is_omissions(path)
-
-    return Outputs(out.parent, [out.name, f"{out.name}.skipped.csv"], recognise, None, inputs)
-
-
-def _measure(model: Model, corpus: Corpus, held: list[Segment]) -> dict[str, Any]:
-    windows, groups = Windows(model.preset, held, training=False), group_numbers(held)
+def _measure(model: Model, held: list[Segment]) -> dict[str, Any]:
+    windows, groups = Windows(model.pipeline, held), group_numbers(held)
     scores = combine(model.score_windows(windows), "average", model.output)
-    by_window = Scored(scores, corpus.targets(model.preset, windows), windows.owner, model.output)
-    by_segment = by_window.by_segment(model.preset)
+    by_window = Scored(scores, windows.truth(model.classes), windows.owner, model.output)
+    by_segment = by_window.by_segment()
     return {
         "segments": len(held),
         "windows": len(windows),
         "groups": int(groups.max()) + 1,
         "accuracy": by_segment.accuracy(),
-        "interval": accuracy_interval(by_segment.right, groups[by_segment.owner]),
+        "interval": accuracy_interval(by_segment.correct, groups[by_segment.owner]),
         "window_accuracy": by_window.accuracy(),
         "majority": by_segment.majority(),
     }

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 
 from fsconv.data.errors import InputError
 from fsconv.data.omissions import Omission
-from fsconv.training.preset import Tally
+from fsconv.fields.interfaces import Tally
 from fsconv.training.store import fingerprint
 
 SAVE_SECONDS = 2.0
@@ -29,13 +30,6 @@ class Entry:
     tally: Tally
     omissions: list[Omission]
     skipped: bool  # given up as a whole, for the cause in its one omission
-
-    @classmethod
-    def from_json(cls, line: bytes) -> Entry:
-        fields = json.loads(line)
-        fields["tally"] = Tally(**fields["tally"])
-        fields["omissions"] = [Omission(**omission) for omission in fields["omissions"]]
-        return cls(**fields)
 
 
 def stamp(path: Path) -> tuple[str, int, int]:
@@ -75,11 +69,12 @@ class Journal:
     def _resume(self) -> None:
         """Take up the log's entries as far as they match the files, and cut off the rest."""
         usable_bytes, table_bytes = 0, self._table_bytes()
+        entries = TypeAdapter(Entry)
         self._log.seek(0)
         for key, line in zip(self._keys, self._log, strict=False):
             try:
-                entry = Entry.from_json(line)
-            except (ValueError, LookupError, TypeError):  # cut short by a crash
+                entry = entries.validate_python(json.loads(line))
+            except ValueError:  # cut short by a crash
                 break
             if entry.key != key or entry.table_bytes > table_bytes or not line.endswith(b"\n"):
                 break

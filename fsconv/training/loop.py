@@ -14,26 +14,32 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fsconv.data.dataset import Output, Segment
+from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
 from fsconv.data.progress import progress, say
+from fsconv.fields.preset import Recipe
 from fsconv.training import steps, store
 from fsconv.training.batches import Sampler, Windows
+from fsconv.training.losses import loss_sum
 from fsconv.training.model import Model
-from fsconv.training.options import Recipe
-from fsconv.training.processes import copy_from_first, from_first, sum_over_processes, world
+from fsconv.training.processes import (
+    broadcast_from_rank0,
+    copy_from_rank0,
+    load_on_rank0,
+    sum_over_processes,
+    world,
+)
 from fsconv.training.splits import hold_out
 
 CHECKPOINT_SECONDS = 60.0
 WARM_UP = 0.1  # share of a phase's steps
-Watcher = Callable[[int], dict[str, float]]  # a finished epoch's number -> more figures for its row
+Watcher = Callable[[Model, int], dict[str, float]]  # after the epoch of that number: more figures for its row
 
 
 @dataclass
-class Position:
+class TrainState:
     """How far a run has come. With the weights and the optimiser's state, it is a checkpoint."""
 
     phase: int = 0  # 0 trains, 1 fine-tunes, 2 is done
@@ -46,16 +52,8 @@ class Position:
     history: list[dict[str, Any]] = field(default_factory=list)  # a row an epoch
 
 
-def loss_sum(logits: Tensor, targets: Tensor, output: Output, smoothing: float) -> Tensor:
-    """Cross-entropy, summed over the batch, of logits (N, outputs) against targets (N, classes)."""
-    if output == "softmax":
-        return F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
-    targets = targets[:, -logits.shape[1] :] * (1 - smoothing) + smoothing / 2
-    return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
-
-
 class Trainer:
-    """Trains `model.nets[0]`, which it builds.
+    """Trains one network, which it puts into `model.nets`.
 
     Every random draw follows from (seed, member, epoch, step, process), so a checkpoint needs no generator
     state, and a resumed run ends with the same weights as an unbroken one.
@@ -76,34 +74,37 @@ class Trainer:
         segments, watched = hold_out(segments, recipe.validation if recipe.patience else 0, seed)
         if recipe.patience and not watched:
             raise InputError("there are too few groups to set any aside for early stopping; use --patience 0")
-        self.validation = Windows(model.preset, watched, training=False)
-        self.sampler = Sampler(Windows(model.preset, segments, training=True), recipe, seed)
-        self.at = Position()
+        self.validation = Windows(model.pipeline, watched)
+        self.sampler = Sampler(Windows(model.pipeline, segments), recipe, seed)
+        self.state = TrainState()
         self.best: store.Tensors = {}
         self.optimizer: torch.optim.Optimizer | None = None
         self.stop_asked = False
         self.saved = time.monotonic()
 
-    def run(self, title: str, watcher: Watcher | None = None) -> Position:
+    def run(
+        self, build: Callable[[], nn.Module], title: str, watcher: Watcher | None
+    ) -> list[dict[str, Any]]:
+        """Train the network that `build` makes, from any checkpoint. Returns a row for each epoch."""
         device = self.model.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []), _repeatable_cudnn():
             self._generator(0)
-            self.net = self.model.build(self.seed[1])
+            self.net = build()
             self.model.nets = [self.net]
             moments = self._resume()
-            while self.at.phase < 2:
+            while self.state.phase < 2:
                 with self._deferred_signals():
                     self._phase(title, watcher, moments)
                 moments = {}
                 if self.best:
                     self.net.load_state_dict(self.best)
-                self.at.phase, self.at.epoch, self.at.stale = self.at.phase + 1, 0, 0
+                self.state.phase, self.state.epoch, self.state.stale = self.state.phase + 1, 0, 0
         self.net.zero_grad()
         self.optimizer, self.best = None, {}
         if self.stop_asked:
             self.save()
             raise KeyboardInterrupt
-        return self.at
+        return self.state.history
 
     def _generator(self, *counters: int) -> np.random.Generator:
         """Seed torch from the counters, and return a numpy generator that is seeded likewise."""
@@ -116,29 +117,29 @@ class Trainer:
         return rng
 
     def _phase(self, title: str, watcher: Watcher | None, moments: store.Tensors) -> None:
-        recipe, at = self.recipe, self.at
-        epochs = recipe.finetune if at.phase else recipe.epochs
-        if not epochs or at.diverged:
+        recipe, state = self.recipe, self.state
+        epochs = recipe.finetune if state.phase else recipe.epochs
+        if not epochs or state.diverged:
             return
-        if at.phase:
+        if state.phase:
             self.net.requires_grad_(True)
         self._make_optimizer(moments)
-        copy_from_first([*self.net.parameters(), *self.net.buffers()])
+        copy_from_rank0([*self.net.parameters(), *self.net.buffers()])
         self.trained = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
         self.gradients = steps.Replayed(self._loss_and_gradients, steps.graphs_for(self.model.device))
-        done = at.epoch * self.sampler.steps + at.step
+        done = state.epoch * self.sampler.steps + state.step
         with progress(None, title, total=epochs * self.sampler.steps, initial=done, unit="batch") as bar:
-            while at.epoch < epochs and not at.diverged and not 0 < recipe.patience <= at.stale:
+            while state.epoch < epochs and not state.diverged and not 0 < recipe.patience <= state.stale:
                 start = time.perf_counter()
                 loss = self._epoch(epochs, bar)
-                row = {"epoch": len(at.history) + 1, "loss": loss, "seconds": time.perf_counter() - start}
-                at.diverged = from_first(lambda: not math.isfinite(loss))  # noqa: B023
-                if recipe.patience and not at.diverged:
+                row = {"epoch": len(state.history) + 1, "loss": loss, "seconds": time.perf_counter() - start}
+                state.diverged = broadcast_from_rank0(lambda: not math.isfinite(loss))  # noqa: B023
+                if recipe.patience and not state.diverged:
                     row["validation_loss"] = self._validate()
-                at.history.append(row)
-                at.epoch, at.step, at.loss = at.epoch + 1, 0, 0.0
+                state.history.append(row)
+                state.epoch, state.step, state.loss = state.epoch + 1, 0, 0.0
                 if watcher:
-                    row |= watcher(len(at.history))
+                    row |= watcher(self.model, len(state.history))
                 figures = ", ".join(f"{k.replace('_', ' ')} {v:.4g}" for k, v in row.items() if k != "epoch")
                 say(f"{title}: epoch {row['epoch']}, {figures}")
         del self.gradients
@@ -163,7 +164,7 @@ class Trainer:
                 self.optimizer.state[p][key] = torch.empty_like(like).copy_(saved)
 
     def _rate(self, step: int, total: int) -> float:
-        rate = self.recipe.lr * (self.recipe.finetune_lr if self.at.phase else 1)
+        rate = self.recipe.lr * (self.recipe.finetune_lr if self.state.phase else 1)
         if self.recipe.schedule == "constant":
             return rate
         warm = math.ceil(WARM_UP * total)
@@ -173,23 +174,25 @@ class Trainer:
 
     def _epoch(self, epochs: int, bar: Any) -> float:
         """Finish the current epoch; return its mean loss."""
-        at, size, count = self.at, self.recipe.batch, self.sampler.steps
-        order = self.sampler.order(self._generator(1, len(at.history)))
-        total = torch.tensor(at.loss, device=self.model.device)  # stays there: reading it would stall a GPU
+        state, size, count = self.state, self.recipe.batch, self.sampler.steps
+        order = self.sampler.order(self._generator(1, len(state.history)))
+        total = torch.tensor(
+            state.loss, device=self.model.device
+        )  # stays there: reading it would stall a GPU
         self.net.train()
-        while at.step < count:
-            rng = self._generator(2, len(at.history), at.step, self.rank)
-            batch = order[at.step * size : (at.step + 1) * size]
-            total += self._step(batch, self._rate(at.epoch * count + at.step, epochs * count), rng)
-            at.step += 1
+        while state.step < count:
+            rng = self._generator(2, len(state.history), state.step, self.rank)
+            batch = order[state.step * size : (state.step + 1) * size]
+            total += self._step(batch, self._rate(state.epoch * count + state.step, epochs * count), rng)
+            state.step += 1
             bar.update()
             if self.stop_asked or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
-                at.loss = total.item()
+                state.loss = total.item()
                 self.save()
                 if self.stop_asked:
                     raise KeyboardInterrupt
         sum_over_processes([total])
-        copy_from_first(list(self.net.buffers()))  # each process has its own running statistics
+        copy_from_rank0(list(self.net.buffers()))  # each process has its own running statistics
         return total.item() / self.processes / len(order)
 
     def _step(self, batch: np.ndarray, rate: float, rng: np.random.Generator) -> Tensor:
@@ -202,10 +205,8 @@ class Trainer:
         total = torch.zeros((), device=self.model.device)
         for part in np.array_split(share, micro_batches) if micro_batches else ():
             scale = torch.tensor(1 / len(batch))
-            on_device = [
-                steps.to_device(t, self.model.device) for t in (*self._batch(part, batch, rng), scale)
-            ]
-            loss, *gradients = self.gradients(*on_device)
+            tensors = *self._batch(part, batch, rng), scale
+            loss, *gradients = self.gradients(*(steps.to_device(each, self.model.device) for each in tensors))
             total += loss * self.processes  # so that one process's total stands for all in a checkpoint
             for parameter, gradient in zip(self.trained, gradients, strict=True):
                 if parameter.grad is not None:
@@ -214,8 +215,9 @@ class Trainer:
                     parameter.grad = gradient.clone()  # the next replay overwrites it
                 else:
                     parameter.grad = gradient
-        for parameter in self.trained if not micro_batches else ():
-            parameter.grad = torch.zeros_like(parameter)  # a process without windows still joins the sum
+        if not micro_batches:  # a process without windows still joins the sum
+            for parameter in self.trained:
+                parameter.grad = torch.zeros_like(parameter)
         sum_over_processes([parameter.grad for parameter in self.trained if parameter.grad is not None])
         for p in self.penalised:
             p.grad.add_(p.detach().sign(), alpha=self.recipe.l1)  # type: ignore[union-attr]
@@ -225,14 +227,13 @@ class Trainer:
         return total
 
     def _loss_and_gradients(self, inputs: Tensor, targets: Tensor, scale: Tensor) -> list[Tensor]:
-        """The summed loss, and the gradients of `scale` times that, in the strides that the optimiser needs."""
+        """The summed loss, and the gradients of `scale` times that, each in its parameter's strides."""
         with steps.autocast(self.model.device, self.model.precision):
             logits = self.net(inputs)
         loss = loss_sum(logits.float(), targets, self.model.output, self.recipe.smoothing)
         results = [loss.detach()]
-        for parameter, gradient in zip(
-            self.trained, torch.autograd.grad(loss * scale, self.trained), strict=True
-        ):
+        gradients = torch.autograd.grad(loss * scale, self.trained)
+        for parameter, gradient in zip(self.trained, gradients, strict=True):
             if gradient.stride() != parameter.stride():
                 gradient = torch.empty_like(parameter).copy_(gradient)
             results.append(gradient)
@@ -240,29 +241,23 @@ class Trainer:
 
     def _batch(self, part: np.ndarray, batch: np.ndarray, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """The augmented inputs and targets of the windows `part` of `batch`, on the CPU."""
-        model, preset = self.model, self.model.preset
+        pipeline = self.model.pipeline
         indices = list(part)
         if len(part) == 1 and len(batch) > 1:  # an augmentation that mixes windows needs a second one
             indices.append(rng.choice(batch))
         windows = self.sampler.windows.pick(indices)
-        inputs = torch.from_numpy(
-            preset.collate([preset.example(segment, at, rng) for segment, at in windows])
-        )
-        targets = torch.from_numpy(preset.targets(windows, model.classes, model.output))
-        inputs, targets = preset.augment(inputs, targets, rng)
-        return inputs[: len(part)], targets[: len(part)]
+        inputs = pipeline.collate([pipeline.example(segment, position, rng) for segment, position in windows])
+        targets = pipeline.targets(windows, self.model.classes)
+        augmented, soft_targets = pipeline.augment(torch.from_numpy(inputs), torch.from_numpy(targets), rng)
+        return augmented[: len(part)], soft_targets[: len(part)]
 
     def _validate(self) -> float:
         """The validation loss; the best weights so far are kept."""
-        model = self.model
-        scores = model.score_windows(self.validation)[0].astype(np.float64)
-        targets = model.preset.targets(self.validation, model.classes, model.output)
-        if model.output == "multilabel":
-            scores, targets = np.hstack([scores, 1 - scores]), np.hstack([targets, 1 - targets])
-        loss = from_first(lambda: float(-(targets * np.log(scores.clip(1e-7))).sum(1).mean()))
-        self.at.stale += 1
-        if loss < self.at.best:
-            self.at.best, self.at.stale = loss, 0
+        model, windows = self.model, self.validation
+        loss = broadcast_from_rank0(lambda: model.loss(model.window_logits(windows), windows))
+        self.state.stale += 1
+        if loss < self.state.best:
+            self.state.best, self.state.stale = loss, 0
             self.best = {name: t.to("cpu", copy=True) for name, t in self.net.state_dict().items()}
         return loss
 
@@ -288,25 +283,24 @@ class Trainer:
     def save(self) -> None:
         if self.rank == 0:
             tensors = store.prefixed("net", self.net.state_dict()) | store.prefixed("best", self.best)
-            for name, p in self.net.named_parameters() if self.optimizer else ():
-                state = self.optimizer.state.get(p, {})  # type: ignore[union-attr]
-                tensors |= store.prefixed(
-                    f"moments.{name}", {k: t for k, t in state.items() if t is not None}
-                )
-            store.save(self.checkpoint, "checkpoint", {"position": asdict(self.at)}, tensors)
+            moments = self.optimizer.state if self.optimizer else {}
+            for name, parameter in self.net.named_parameters():
+                present = {
+                    key: value for key, value in moments.get(parameter, {}).items() if value is not None
+                }
+                tensors |= store.prefixed(f"moments.{name}", present)
+            store.save(self.checkpoint, "checkpoint", {"position": asdict(self.state)}, tensors)
         self.saved = time.monotonic()
 
     def _resume(self) -> store.Tensors:
         """Take up the checkpoint, if there is one; return the optimiser's part of it."""
-        found = from_first(
-            lambda: store.load(self.checkpoint, "checkpoint") if self.checkpoint.exists() else None
-        )
+        found = load_on_rank0(self.checkpoint, "checkpoint")
         if found is None:
             return {}
         record, tensors = found
-        self.at, self.best = Position(**record["position"]), store.under("best", tensors)
+        self.state, self.best = TrainState(**record["position"]), store.under("best", tensors)
         self.net.load_state_dict(store.under("net", tensors))
-        say(f"resuming after {len(self.at.history)} epochs and {self.at.step} batches")
+        say(f"resuming after {len(self.state.history)} epochs and {self.state.step} batches")
         return store.under("moments", tensors)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import stdtrit
 
-from fsconv.data.dataset import Output
-from fsconv.training.preset import Preset
+from fsconv.data.scores import Output, pool, predicted
 
 JACKKNIFE_BLOCKS = 100
 
@@ -31,35 +30,34 @@ class Scored:
     def where(self, chosen: np.ndarray) -> Scored:
         return Scored(self.scores[chosen], self.truth[chosen], self.owner[chosen], self.output)
 
-    def by_segment(self, preset: Preset) -> Scored:
+    def by_segment(self) -> Scored:
+        """The windows of each segment, pooled."""
         starts = np.flatnonzero(np.diff(self.owner, prepend=-1))
         if len(starts) == len(self.owner):  # a window each: nothing to pool
             return self
-        scores = np.array([preset.pool(part, self.output) for part in np.split(self.scores, starts[1:])])
+        scores = np.array([pool(part, self.output) for part in np.split(self.scores, starts[1:])])
         return Scored(scores, np.logical_or.reduceat(self.truth, starts), self.owner[starts], self.output)
 
     @property
-    def called(self) -> np.ndarray:
-        """Boolean (N, classes): the best class, or with a score a class all that reach 0.5."""
-        if self.output == "multilabel":
-            return self.scores >= 0.5
-        return self.scores.argmax(1)[:, None] == np.arange(self.scores.shape[1])
+    def predicted(self) -> np.ndarray:
+        """Boolean (N, classes)."""
+        return predicted(self.scores, self.output)
 
     @property
-    def right(self) -> np.ndarray:
-        return (self.called == self.truth).all(1)
+    def correct(self) -> np.ndarray:
+        """Boolean (N,): whether the prediction is right about every class."""
+        return (self.predicted == self.truth).all(1)
 
     def accuracy(self) -> float:
-        return float(self.right.mean())
+        return float(self.correct.mean())
 
     def majority(self) -> float:
         """The accuracy of the best constant answer."""
-        return float(
-            np.unique(np.packbits(self.truth, 1), axis=0, return_counts=True)[1].max() / len(self.truth)
-        )
+        _, counts = np.unique(np.packbits(self.truth, 1), axis=0, return_counts=True)
+        return float(counts.max() / len(self.truth))
 
     def confusion(self) -> np.ndarray:
-        """Counts (true class, called class)."""
+        """Counts (true class, predicted class)."""
         n = self.truth.shape[1]
         return np.bincount(self.truth.argmax(1) * n + self.scores.argmax(1), minlength=n * n).reshape(n, n)
 
@@ -73,11 +71,8 @@ class Scored:
 
     def ranking(self, measure: str) -> float:
         """The same for the second of two classes, or else its mean over the classes."""
-        if self.binary:
-            return float(
-                Scored(self.scores[:, 1:], self.truth[:, 1:], self.owner, self.output).per_class(measure)[0]
-            )
-        values = self.per_class(measure)
+        judged = replace(self, scores=self.scores[:, 1:], truth=self.truth[:, 1:]) if self.binary else self
+        values = judged.per_class(measure)
         return float(np.nanmean(values)) if np.isfinite(values).any() else np.nan
 
     @property
@@ -98,11 +93,11 @@ def jackknife(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> t
     return float(np.sqrt((n - 1) * np.var(values))), float(stdtrit(n - 1, 0.975))
 
 
-def accuracy_interval(right: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
-    """Wilson's 95% interval for the mean of `right` (N,), at the sample size that the groups amount to."""
-    error, z = jackknife(lambda used: right[used].mean(), groups)
-    p = right.mean()
-    n = min(p * (1 - p) / error**2, len(right)) if error > 1e-12 else len(np.unique(groups))
+def accuracy_interval(correct: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
+    """Wilson's 95% interval for the mean of `correct` (N,), at the sample size that the groups amount to."""
+    error, z = jackknife(lambda used: correct[used].mean(), groups)
+    p = correct.mean()
+    n = min(p * (1 - p) / error**2, len(correct)) if error > 1e-12 else len(np.unique(groups))
     centre, half = p + z * z / (2 * n), z * np.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
     low, high = np.clip(np.array([centre - half, centre + half]) / (1 + z * z / n), 0, 1)
     return float(low), float(high)

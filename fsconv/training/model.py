@@ -1,66 +1,45 @@
 """A trained model, its scores and its file."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ConfigDict, ValidationError, create_model
 from torch import Tensor, nn
 
-from fsconv.data.dataset import Output
 from fsconv.data.errors import InputError
+from fsconv.data.scores import Output, combine
+from fsconv.fields.interfaces import Pipeline, Scanner, Tagged, Window
+from fsconv.fields.options import checked, flag, options_of
+from fsconv.fields.preset import Precision, Preset
+from fsconv.fields.registry import parts_of, preset_class
 from fsconv.shape import Shape
 from fsconv.training import steps, store
-from fsconv.training.options import Precision, checked, flag, options
-from fsconv.training.preset import Preset, Window
-from fsconv.training.presets import preset_class
+from fsconv.training.losses import loss_sum, probabilities
 from fsconv.training.processes import choose_device
 
 MAX_WAITING = 4096  # tags held back for a batch to fill
 CPU_BATCH_BYTES = 2**20  # of input; past this, activations fall out of the caches and batches get slower
 
 
-def probabilities(logits: Tensor, output: Output) -> Tensor:
-    """(N, outputs) -> (N, classes). A logit that has overflowed gives NaN, and not a certainty."""
-    logits = logits.where(logits.isfinite(), torch.nan)
-    if output == "softmax":
-        return logits.softmax(1)
-    return (torch.cat([-logits, logits], 1) if output == "logit" else logits).sigmoid()
-
-
 def _score(
-    preset: Preset, nets: list[nn.Module], output: Output, precision: Precision, inputs: Tensor
+    pipeline: Pipeline, nets: list[nn.Module], output: Output, precision: Precision, inputs: Tensor
 ) -> list[Tensor]:
+    """Logits (members, N, outputs) and probabilities (members, N, classes)."""
     with torch.no_grad(), steps.autocast(inputs.device, precision):
-        logits = [preset.logits(net, inputs).float() for net in nets]
-    return [torch.stack([probabilities(each, output) for each in logits])]
-
-
-def combine(scores: np.ndarray, how: str, output: Output) -> np.ndarray:
-    """An ensemble's scores (N, classes) from its members' (members, N, classes).
-
-    In a vote, each member gives one vote to its answer. One further vote is shared among the classes by
-    their average scores, which breaks ties and cannot overturn a majority.
-    """
-    average = scores.mean(0)
-    if how == "average" or len(scores) == 1:
-        return average
-    ballots = (
-        scores >= 0.5 if output == "multilabel" else scores.argmax(2)[..., None] == range(scores.shape[2])
-    )
-    return (ballots.sum(0, dtype=np.float32) + average) / (len(scores) + 1)
+        logits = torch.stack([pipeline.logits(net, inputs).float() for net in nets])
+    return [logits, probabilities(logits, output)]
 
 
 @dataclass
 class Model:
     """Everything that turns a user's file into scores: preprocessing, shapes, classes and networks."""
 
-    preset: Preset
+    pipeline: Pipeline
     classes: list[str]
     output: Output
     shapes: list[Shape]
@@ -71,28 +50,37 @@ class Model:
     precision: Precision = "auto"
     _scorer: tuple[list[nn.Module], steps.Replayed] | None = field(default=None, init=False, repr=False)
 
-    def build(self, member: int) -> nn.Module:
-        outputs = 1 if self.output == "logit" else len(self.classes)
-        return self.preset.build(self.shapes, outputs, member).to(self.device)
+    @property
+    def preset(self) -> Preset:
+        return self.pipeline.preset
 
-    def label(self, scores: np.ndarray) -> str:
-        """The best class for scores (classes,); with a score a class, all that reach 0.5, joined by `;`."""
-        if self.output == "multilabel":
-            return ";".join(self.classes[i] for i in np.flatnonzero(scores >= 0.5))
-        return self.classes[scores.argmax()]
+    def build(self) -> nn.Module:
+        """A new network with random weights."""
+        outputs = 1 if self.output == "logit" else len(self.classes)
+        return self.pipeline.build(self.shapes, outputs).to(self.device)
+
+    def scanner(self, out: Path = Path(), given: Iterable[str] = ()) -> Scanner:
+        """The preset's scanner, for the table `out`. `given` names the options that the user gave."""
+        scanner_class = parts_of(self.preset).scanner
+        return scanner_class(self.preset, self.pipeline.fit, self.classes, self.output, out, set(given))
 
     def inputs(self, examples: Sequence[np.ndarray]) -> Tensor:
-        return steps.to_device(torch.from_numpy(self.preset.collate(examples)), self.device)
+        """One batch, as the networks take it."""
+        return steps.to_device(torch.from_numpy(self.pipeline.collate(examples)), self.device)
 
-    def member_scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
-        """Probabilities (members, N, classes) of one batch."""
+    def _run(self, examples: Sequence[np.ndarray]) -> Sequence[Tensor]:
+        """What `_score` gives for one batch. It is valid until the next call."""
         if self._scorer is None or self._scorer[0] != self.nets:
-            step = partial(_score, self.preset, list(self.nets), self.output, self.precision)
+            step = partial(_score, self.pipeline, list(self.nets), self.output, self.precision)
             self._scorer = list(self.nets), steps.Replayed(step, steps.graphs_for(self.device))
         for net in self.nets:
             if net.training:
                 net.eval()
-        (scores,) = self._scorer[1](self.inputs(examples))
+        return self._scorer[1](self.inputs(examples))
+
+    def member_scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
+        """Probabilities (members, N, classes) of one batch."""
+        _, scores = self._run(examples)
         return scores.to("cpu", copy=True).numpy()
 
     def scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
@@ -101,19 +89,31 @@ class Model:
 
     def score_windows(self, windows: Sequence[Window]) -> np.ndarray:
         """Probabilities (members, N, classes) of any number of windows."""
-        examples = ((None, self.preset.example(segment, at, None)) for segment, at in windows)
-        return np.concatenate([self.member_scores(batch) for _, batch in self._batches(examples)], 1)
+        return np.concatenate([self.member_scores(batch) for batch in self._window_batches(windows)], 1)
 
-    def stream(self, items: Iterable[tuple[Any, np.ndarray | None]]) -> Iterator[tuple[Any, Any]]:
+    def window_logits(self, windows: Sequence[Window]) -> Tensor:
+        """The first network's logits (N, outputs) of any number of windows, on the CPU."""
+        results = map(self._run, self._window_batches(windows))
+        return torch.cat([logits[0].to("cpu", copy=True) for logits, _ in results])
+
+    def loss(self, logits: Tensor, windows: Sequence[Window]) -> float:
+        """The mean loss of `logits` (N, outputs) as answers for these windows."""
+        targets = torch.from_numpy(self.pipeline.targets(windows, self.classes))
+        return loss_sum(logits, targets, self.output).item() / len(windows)
+
+    def stream(self, items: Iterable[Tagged]) -> Iterator[Tagged]:
         """(tag, example) -> (tag, probabilities (classes,)), in order and in constant memory."""
         for tags, batch in self._batches(items):
             scores = iter(self.scores(batch) if batch else ())
             for tag, has_example in tags:
                 yield tag, next(scores) if has_example else None
 
-    def _batches(
-        self, items: Iterable[tuple[Any, np.ndarray | None]]
-    ) -> Iterator[tuple[list[tuple[Any, bool]], list[np.ndarray]]]:
+    def _window_batches(self, windows: Sequence[Window]) -> Iterator[list[np.ndarray]]:
+        examples = ((None, self.pipeline.example(segment, position, None)) for segment, position in windows)
+        return (batch for _, batch in self._batches(examples))
+
+    def _batches(self, items: Iterable[Tagged]) -> Iterator[tuple[list[tuple[Any, bool]], list[np.ndarray]]]:
+        """Batches of examples of one shape, each after its (tag, whether that tag has an example)."""
         tags: list[tuple[Any, bool]] = []
         batch: list[np.ndarray] = []
         size = 0
@@ -133,18 +133,23 @@ class Model:
 
     def _batch_size(self, example: np.ndarray) -> int:
         room = CPU_BATCH_BYTES * (1 if self.device.type == "cpu" else 8)
-        return int(np.clip(room // self.preset.collate([example]).nbytes, 32, 1024))
+        return int(np.clip(room // self.pipeline.collate([example]).nbytes, 32, 1024))
 
     def save(self, path: str | Path) -> None:
         """Write the one file that `load_model` reads, atomically."""
-        state = self.preset.saved_state()
-        arrays = {name: state.pop(name) for name in list(state) if isinstance(state[name], np.ndarray)}
-        tensors = store.prefixed("state", arrays)
+        settings, state, tensors = asdict(self.preset), {}, {}
+        for name, value in asdict(self.pipeline.fit).items():
+            if name in settings:  # an option that the data has settled, such as a window's size
+                settings[name] = value
+            elif isinstance(value, np.ndarray):
+                tensors[f"state.{name}"] = torch.from_numpy(value)
+            else:
+                state[name] = value
         for member, net in enumerate(self.nets):
             tensors |= store.prefixed(f"net.{member}", net.state_dict())
         record = {
             "preset": self.preset.name,
-            "settings": {name: getattr(self.preset, name) for name in options(self.preset)},
+            "settings": settings,
             "state": state,
             "classes": self.classes,
             "output": self.output,
@@ -155,43 +160,40 @@ class Model:
         store.save(path, "model", record, tensors)
 
 
-class _SavedState(dict[str, Any]):
-    """A preset's state as a file gave it. Only the preset knows which entries it needs."""
-
-    def __missing__(self, key: str) -> Any:
-        raise InputError(f"the model file is damaged: its state lacks {key!r}")
-
-
 def load_model(path: str | Path, device: str | None = None, **settings: Any) -> Model:
-    """Open a model file. `settings` are those of its preset that apply to prediction."""
+    """Open a model file. `settings` are those options of its preset that apply to prediction."""
     record, tensors = store.load(path, "model")
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise InputError("the model has weights that are not numbers; train it again, at a lower --lr", path)
-    target = choose_device(device)
-    kind = preset_class(record["preset"])
-    free = [name for name, field in options(kind).items() if field.metadata["stage"] == "predict"]
-    if fixed := [name for name in settings if name not in free]:
+    target, kind = choose_device(device), preset_class(record["preset"])
+    if fixed := [name for name in settings if name not in options_of(kind, "predict")]:
         raise InputError(f"{flag(fixed[0])} is no option for predicting with a {kind.name} model")
     settings = checked(kind, settings)
     try:
-        preset = kind(**checked(kind, record["settings"]) | settings)
+        preset = kind(**record["settings"] | checked(kind, record["settings"]) | settings)
         arrays = {name: tensor.numpy() for name, tensor in store.under("state", tensors).items()}
-        preset.state = _SavedState(record["state"] | arrays)
-        preset.state["_given"] = set(settings)
+        parts = parts_of(preset)
+        fit = _as_fit(parts.fit, record["settings"] | record["state"] | arrays)
         shapes = [Shape.from_dict(shape) for shape in record["shapes"]]
-        model = Model(preset, record["classes"], record["output"], shapes, [], target)
+        model = Model(parts.pipeline(preset, fit), record["classes"], record["output"], shapes, [], target)
         model.training = record["training"]
         for member in range(record["members"]):
             with torch.random.fork_rng(devices=[]):
-                net = model.build(member)
+                net = model.build()
             net.load_state_dict(store.under(f"net.{member}", tensors))
             model.nets.append(net.eval())
         if store.under(f"net.{len(model.nets)}", tensors):
             raise ValueError("it holds more networks than it lists")
+    except ValidationError as error:
+        raise store.malformed(error.errors()[0]["loc"][-1], path) from None
     except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         if "memory" in str(error):  # the device's fault, not the file's
             raise
-        cause = str(error).removeprefix("the model file is damaged: ")
-        raise InputError(f"the model file is damaged: {cause[:200]}", path) from error
-    preset.check()
+        raise InputError(f"the model file is damaged: {str(error)[:200]}", path) from error
     return model
+
+
+def _as_fit(fit_class: type, values: dict[str, Any]) -> Any:
+    """The dataclass `fit_class` from those of `values` that it has fields for, with their types checked."""
+    allow_arrays = ConfigDict(arbitrary_types_allowed=True)
+    return create_model("Stored", __config__=allow_arrays, fit=(fit_class, ...))(fit=values).fit  # type: ignore[attr-defined]

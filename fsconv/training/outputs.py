@@ -18,6 +18,7 @@ from pathlib import Path
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import write_json
+from fsconv.training.recognition import is_omissions
 from fsconv.training.store import file_digest
 
 RECEIPT_VERSION = 1
@@ -98,6 +99,17 @@ class Outputs:
     def _write_receipt(self, files: dict[str, list[str]]) -> None:
         if self.receipt is not None:
             write_json(self.receipt, {"version": RECEIPT_VERSION, "files": files})
+
+
+def one_file(
+    out: Path, is_ours: Callable[[Path], bool], receipt: Path | None, inputs: Sequence[Path]
+) -> Outputs:
+    """The outputs of a command that writes the file `out`, and beside it a table of what was left out."""
+
+    def recognise(path: Path) -> bool:
+        return is_ours(path) if path == out else is_omissions(path)
+
+    return Outputs(out.parent, [out.name, f"{out.name}.skipped.csv"], recognise, receipt, inputs)
 
 
 def nearest_folder(folder: Path) -> Path:

@@ -15,17 +15,15 @@ import numpy as np
 
 from fsconv import __version__
 from fsconv.data.errors import InputError
-from fsconv.data.files import find_files, suffix
+from fsconv.data.files import Paths, as_paths, find_files, suffix
 from fsconv.data.omissions import Omission, write_omissions
 from fsconv.data.progress import counted, progress, quietly, say
-from fsconv.data.table import TableWriter
-from fsconv.training.corpus import Paths, as_paths
+from fsconv.fields.interfaces import Scanner, Tagged, Tally
 from fsconv.training.journal import Journal, stamp
 from fsconv.training.model import Model, load_model
 from fsconv.training.options import Prediction, take
-from fsconv.training.outputs import Outputs, followed
-from fsconv.training.preset import Tally
-from fsconv.training.recognition import is_omissions, is_scores
+from fsconv.training.outputs import Outputs, followed, one_file
+from fsconv.training.recognition import is_scores
 
 _END = object()  # the tag that closes a file
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -54,21 +52,22 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
         raise InputError(f"the table is written as plain text; leave out the {out.suffix}", out)
     loaded = load_model(model, run.device, **options)
     loaded.combine, loaded.precision = run.combine, run.precision
-    loaded.preset.check_output(out)
-    header = loaded.preset.header(loaded)
+    scanner = loaded.scanner(out, options)
+    header = scanner.header()
 
     # A setting may name a file, such as the genome.
     named = [Path(model), *(Path(value) for value in vars(loaded.preset).values() if isinstance(value, str))]
-    outputs = _outputs(followed(out), [*named, *given])
+    table = followed(out)
+    outputs = one_file(table, is_scores, table.parent / f".{table.name}.receipt", [*named, *given])
     outputs.check()
     table_name, omissions_name = outputs.names
-    files = _inputs(given, loaded.preset.suffixes, outputs)
+    files = _inputs(given, scanner.suffixes, outputs)
     stamps = [stamp(path) for path in named if path.is_file()]
     settings = __version__, stamps, run.combine, run.precision, repr(sorted(options.items()))
 
     start = time.perf_counter()
-    with quietly(run.quiet), Journal(outputs.folder / table_name, settings, files) as journal:
-        job = _Job(loaded, files, journal, TableWriter(journal.table, out), header)
+    with quietly(run.quiet), Journal(table, settings, files) as journal:
+        job = _Job(loaded, scanner, files, journal, header)
         job.run()
         entries = journal.entries
         omissions = [omission for entry in entries for omission in entry.omissions]
@@ -84,14 +83,6 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     return Predicted(len(files), entries[-1].tally.rows, skipped, omissions, job.windows, seconds)
 
 
-def _outputs(out: Path, inputs: Sequence[Path]) -> Outputs:
-    def recognise(path: Path) -> bool:
-        return is_scores(path) if path == out else is_omissions(path)
-
-    names = out.name, f"{out.name}.skipped.csv"
-    return Outputs(out.parent, names, recognise, out.parent / f".{out.name}.receipt", inputs)
-
-
 def _inputs(given: Sequence[Path], suffixes: Sequence[str], outputs: Outputs) -> list[Path]:
     """The files to score. An earlier output in one of the folders is none of them."""
     ours = {(outputs.folder / name).resolve() for name in outputs.names}
@@ -105,15 +96,10 @@ class _Job:
     """One stream of windows runs through all the files, so that batches are full even if files are small."""
 
     def __init__(
-        self,
-        model: Model,
-        files: Sequence[Path],
-        journal: Journal,
-        writer: TableWriter,
-        header: Sequence[str],
+        self, model: Model, scanner: Scanner, files: Sequence[Path], journal: Journal, header: Sequence[str]
     ):
-        self.model, self.files, self.journal = model, files, journal
-        self.writer, self.header = writer, header
+        self.model, self.scanner, self.files, self.journal = model, scanner, files, journal
+        self.write_row, self.header = scanner.writer(journal.table), header
         self.sizes = [max(stamp(path)[1], 1) for path in files]  # the progress bar counts bytes
         self.windows = 0
 
@@ -127,23 +113,23 @@ class _Job:
             for path in self.files[first:]:
                 self._write_file(path, _until_end(scored))
 
-    def _write_file(self, path: Path, scored: Iterator[tuple[Any, Any]]) -> None:
-        preset, journal = self.model.preset, self.journal
+    def _write_file(self, path: Path, scored: Iterator[Tagged]) -> None:
+        scanner, journal = self.scanner, self.journal
         before = journal.entries[-1].tally if journal.entries else Tally()
         tally = copy.deepcopy(before)
         omissions: list[Omission] = []
         windows = _windows(path, scored, omissions)
         self._start_file()
         try:
-            for row in preset.rows(self.model, path, windows, tally):
+            for row in scanner.rows(path, windows, tally):
                 if isinstance(row, Omission):
                     omissions.append(row)
                 else:
-                    self.writer.write(row)
+                    self.write_row(row)
                     tally.rows += 1
             _drain(windows)
         except InputError as error:
-            if not preset.skips_bad_files:
+            if not scanner.skips_bad_files:
                 raise
             with suppress(InputError):
                 _drain(scored)
@@ -156,17 +142,16 @@ class _Job:
         """Leave in the table only its header and the rows of finished files."""
         self.journal.drop_unfinished_rows()
         if not self.journal.entries:
-            self.writer.write(self.header)
+            self.write_row(self.header)
 
-    def _examples(self, first: int, bar: Any) -> Iterator[tuple[Any, Any]]:
+    def _examples(self, first: int, bar: Any) -> Iterator[Tagged]:
         """Every remaining file's (tag, example), each file closed by `_END` or by its error."""
-        preset = self.model.preset
         for number in range(first, len(self.files)):
             path, size = self.files[number], self.sizes[number]
             left, end = float(size), _END
             try:
-                expected = preset.count(path)
-                for count, (tag, example) in enumerate(preset.scan(path), 1):
+                expected = self.scanner.count(path)
+                for count, (tag, example) in enumerate(self.scanner.scan(path), 1):
                     self.windows += example is not None
                     yield tag, example
                     if count % _BAR_EVERY == 0:
@@ -181,7 +166,7 @@ class _Job:
             bar.update(left)
 
 
-def _until_end(scored: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
+def _until_end(scored: Iterator[Tagged]) -> Iterator[Tagged]:
     """One file's (tag, scores)."""
     for tag, scores in scored:
         if tag is _END:
@@ -191,10 +176,8 @@ def _until_end(scored: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         yield tag, scores
 
 
-def _windows(
-    path: Path, scored: Iterator[tuple[Any, Any]], omissions: list[Omission]
-) -> Iterator[tuple[Any, Any]]:
-    """What a preset's `rows` is given. The omissions among `scored` go into `omissions`."""
+def _windows(path: Path, scored: Iterator[Tagged], omissions: list[Omission]) -> Iterator[Tagged]:
+    """What a scanner's `rows` is given. The omissions among `scored` go into `omissions`."""
     for tag, scores in scored:
         if isinstance(tag, Omission):
             omissions.append(tag)
@@ -205,6 +188,6 @@ def _windows(
 
 
 def _drain(items: Iterator[Any]) -> None:
-    """Pass over what the preset left of a file, so that the next one starts at its own windows."""
+    """Pass over what the scanner left of a file, so that the next one starts at its own windows."""
     for _ in items:
         pass

@@ -5,12 +5,14 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fsconv.data.errors import InputError
+from fsconv.training import store
 
 T = TypeVar("T")
 
@@ -27,23 +29,25 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def join(device: torch.device) -> None:
-    """Under torchrun, join the other processes."""
+def join(device_name: str | None) -> torch.device:
+    """Choose this process's device and, under torchrun, join the other processes."""
+    device = choose_device(device_name)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
+    return device
 
 
 def world() -> tuple[int, int]:
     """(this process's rank, the number of processes)."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
 
 
-def from_first(compute: Callable[[], T]) -> T:
+def broadcast_from_rank0(compute: Callable[[], T]) -> T:
     """The first process's answer, everywhere: only that one need see the output folder."""
     rank, size = world()
     box: list[Any] = [compute() if rank == 0 else None]
@@ -52,7 +56,12 @@ def from_first(compute: Callable[[], T]) -> T:
     return box[0]
 
 
-def copy_from_first(tensors: Sequence[torch.Tensor]) -> None:
+def load_on_rank0(path: Path, kind: str) -> tuple[dict[str, Any], store.Tensors] | None:
+    """`store.load` in the first process, for all of them. None if there is no such file."""
+    return broadcast_from_rank0(lambda: store.load(path, kind) if path.exists() else None)
+
+
+def copy_from_rank0(tensors: Sequence[torch.Tensor]) -> None:
     """Give every process the first one's values."""
     if world()[1] > 1:
         for tensor in tensors:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fsconv.data.dataset import Dataset, Output
 from fsconv.data.files import write_json
 from fsconv.data.omissions import write_omissions
 from fsconv.data.progress import aligned
+from fsconv.data.scores import Output, combine, predicted_label
 from fsconv.data.table import write_table
+from fsconv.fields.interfaces import Reader, Table
 from fsconv.training.metrics import Scored, accuracy_interval, jackknife
-from fsconv.training.model import combine
-from fsconv.training.preset import Preset
 from fsconv.training.splits import group_numbers
 from fsconv.training.summary import describe, summarise
 
@@ -29,16 +26,15 @@ FILES = (
     *(f"{name}.csv" for name in _TABLES),
     *("scores.csv", "skipped.csv", "report.json", "epochs.png", "confusion.png"),
 )
-Table = list[dict[str, Any]]
 
 
 @dataclass
-class Outcome:
-    """One plan on one fold under one seed."""
+class FoldResult:
+    """One config on one fold under one seed."""
 
     fold: int
     seed: int
-    plan: str
+    chosen: str  # the config's name
     output: Output
     record: dict[str, Any]
     scores: np.ndarray  # (members, windows, classes)
@@ -52,28 +48,30 @@ class Outcome:
 
 
 @dataclass
-class Arm:
+class Method:
+    """An entry of --filters at one point of --sweep, with its result on each fold and seed."""
+
     name: str
-    preset: Preset
-    outcomes: list[Outcome]
+    results: list[FoldResult]
 
 
 class Entry:
     """A line of the summary: runs (one a seed and member) that each cover all the tested folds."""
 
-    def __init__(self, name: str, arm: Arm, ways: Sequence[str | int]):
+    def __init__(self, name: str, method: Method, ways: Sequence[str | int]):
         self.name = name
-        seeds = sorted({outcome.seed for outcome in arm.outcomes})
+        seeds = sorted({result.seed for result in method.results})
         self.runs = [(seed, way) for seed in seeds for way in ways]
         self.windows = [
-            Scored.join([o.scored(way) for o in arm.outcomes if o.seed == s]) for s, way in self.runs
+            Scored.join([each.scored(way) for each in method.results if each.seed == s])
+            for s, way in self.runs
         ]
-        self.segments = [run.by_segment(arm.preset) for run in self.windows]
+        self.segments = [run.by_segment() for run in self.windows]
 
 
-def _right(runs: Sequence[Scored]) -> np.ndarray:
+def _share_correct(runs: Sequence[Scored]) -> np.ndarray:
     """(N,): the share of the runs that get each item right."""
-    return np.mean([run.right for run in runs], 0)
+    return np.mean([run.correct for run in runs], 0)
 
 
 def _ranking(runs: Sequence[Scored], measure: str) -> float:
@@ -83,41 +81,49 @@ def _ranking(runs: Sequence[Scored], measure: str) -> float:
 class Report:
     """`tables` maps a name to its rows, and each is written as NAME.csv. `str` gives the main figures."""
 
-    def __init__(self, data: Dataset, arms: Sequence[Arm], only_folds: Sequence[int], folder: Path):
-        self.data, self.arms, self.groups = data, arms, group_numbers(data.segments)
-        self.notes, self.unit = list(data.notes), arms[0].preset.unit
+    def __init__(
+        self, reader: Reader, unit: str, methods: Sequence[Method], only_folds: Sequence[int], folder: Path
+    ):
+        self.data, self.unit, self.methods = reader.data, unit, methods
+        self.groups, self.notes = group_numbers(self.data.segments), list(self.data.notes)
         self.only_folds = list(only_folds)  # empty if all the folds were run
         if only_folds:
             self.notes.append(f"The figures cover only some folds: {', '.join(map(str, only_folds))}.")
         self.folder = folder  # where the files belong
         self.entries: list[Entry] = []
         pairs: list[tuple[Entry, Entry]] = []
-        for arm in arms:
-            members = min(len(outcome.scores) for outcome in arm.outcomes)
-            main = Entry(arm.name, arm, ["average"])
-            pairs += [(self.entries[0], main)] if self.entries else []
+        for method in methods:
+            members = min(len(result.scores) for result in method.results)
+            main = Entry(method.name, method, ["average"])
+            if self.entries:
+                pairs.append((self.entries[0], main))
             self.entries.append(main)
             if members > 1:
-                vote = Entry(f"{arm.name} (vote)", arm, ["vote"])
-                single = Entry(f"{arm.name} (one member)", arm, range(members))
+                vote = Entry(f"{method.name} (vote)", method, ["vote"])
+                single = Entry(f"{method.name} (one member)", method, range(members))
                 self.entries += [vote, single]
                 pairs += [(main, single), (vote, single)]
-            if failed := sum(bool(outcome.record.get("diverged")) for outcome in arm.outcomes):
-                self.notes.append(f"{arm.name} diverged on {failed} folds, which count as guesses")
+            if failed := sum(bool(result.record.get("diverged")) for result in method.results):
+                self.notes.append(f"{method.name} diverged on {failed} folds, which count as guesses")
         self.tables: dict[str, Table] = {
             "summary": [self._summary(entry) for entry in self.entries],
             "differences": [row for pair in pairs for row in self._differences(*pair)],
             "classes": [row for entry in self.entries for row in self._classes(entry)],
             "confusion": [row for entry in self.entries for row in self._confusion(entry)],
-            "folds": [self._fold(arm, outcome) for arm in arms for outcome in arm.outcomes],
-            "epochs": [row for arm in arms for row in self._epochs(arm)],
+            "folds": [self._fold(method, result) for method in methods for result in method.results],
+            "epochs": [row for method in methods for row in self._epochs(method)],
         }
-        self._assessments()
+        for method in methods:  # the field's own tables
+            assessed = [
+                result.record["assessed"] for result in method.results if result.record.get("assessed")
+            ]
+            for name, rows in reader.summarise(assessed).items():
+                self.tables.setdefault(name, []).extend({"filter": method.name} | row for row in rows)
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
         row: dict[str, Any] = {"filter": entry.name}
         for prefix, runs in (("", entry.segments), ("window_", entry.windows)):
-            right = _right(runs)
+            right = _share_correct(runs)
             low, high = accuracy_interval(right, self.groups[runs[0].owner])
             figures = {"count": len(right), "accuracy": float(right.mean()), "low": low, "high": high}
             figures["majority"] = runs[0].majority()
@@ -131,7 +137,7 @@ class Report:
         tested = np.unique(self.groups[first.segments[0].owner])
 
         def accuracy(runs: Sequence[Scored]) -> Any:
-            right, owners = _right(runs), self.groups[runs[0].owner]
+            right, owners = _share_correct(runs), self.groups[runs[0].owner]
             hits, counts = (np.bincount(owners, weights, len(groups))[tested] for weights in (right, None))
             return lambda used: hits[used].sum() / counts[used].sum()
 
@@ -158,10 +164,10 @@ class Report:
         runs = entry.segments
         columns = {
             "count": runs[0].truth.sum(0),
-            "called": np.mean([run.called.sum(0) for run in runs], 0),
-            "right": np.mean([(run.called & run.truth).sum(0) for run in runs], 0),
+            "called": np.mean([run.predicted.sum(0) for run in runs], 0),
+            "right": np.mean([(run.predicted & run.truth).sum(0) for run in runs], 0),
             "windows": entry.windows[0].truth.sum(0),
-            "windows_right": np.mean([(run.called & run.truth).sum(0) for run in entry.windows], 0),
+            "windows_right": np.mean([(run.predicted & run.truth).sum(0) for run in entry.windows], 0),
         }
         for measure in ("auroc", "average_precision"):
             columns[measure] = np.mean([run.per_class(measure) for run in runs], 0)
@@ -182,53 +188,44 @@ class Report:
                     "count": counts[i, j].item(),
                 }
 
-    def _fold(self, arm: Arm, outcome: Outcome) -> dict[str, Any]:
-        windows = outcome.scored()
-        segments, histories = windows.by_segment(arm.preset), outcome.record.get("history", [])
+    def _fold(self, method: Method, result: FoldResult) -> dict[str, Any]:
+        windows = result.scored()
+        segments, histories = windows.by_segment(), result.record.get("history", [])
         return {
-            "filter": arm.name,
-            "fold": outcome.fold,
-            "seed": outcome.seed,
-            "chosen": outcome.plan,
+            "filter": method.name,
+            "fold": result.fold,
+            "seed": result.seed,
+            "chosen": result.chosen,
             "accuracy": segments.accuracy(),
             "window_accuracy": windows.accuracy(),
             "auroc": segments.ranking("auroc"),
-            "parameters": outcome.record.get("parameters"),
+            "parameters": result.record.get("parameters"),
             "epochs": sum(map(len, histories)),
             "seconds": sum(row["seconds"] for history in histories for row in history),
         }
 
-    def _epochs(self, arm: Arm) -> Iterator[dict[str, Any]]:
+    def _epochs(self, method: Method) -> Iterator[dict[str, Any]]:
         """Means over the folds, seeds and members that reached each epoch."""
         rows = defaultdict(list)
-        for history in (each for outcome in arm.outcomes for each in outcome.record.get("history", [])):
+        for history in (each for result in method.results for each in result.record.get("history", [])):
             for row in history:
                 rows[row["epoch"]].append(row)
         for epoch, alike in rows.items():
             names = ("loss", "validation_loss", "accuracy", "window_accuracy")
             means = {name: float(np.mean([row.get(name, np.nan) for row in alike])) for name in names}
-            yield {"filter": arm.name, "epoch": epoch, "runs": len(alike)} | means
-
-    def _assessments(self) -> None:
-        """The preset's own figures: numbers go into the table `extra`, and lists become tables."""
-        for arm in self.arms:
-            assessed = [o.record["assessed"] for o in arm.outcomes if o.record.get("assessed") is not None]
-            figures = arm.preset.summarise(assessed) if assessed else {}
-            for name in [name for name, value in figures.items() if isinstance(value, list)]:
-                self.tables.setdefault(name, []).extend(
-                    {"filter": arm.name} | row for row in figures.pop(name)
-                )
-            if figures:
-                self.tables.setdefault("extra", []).append({"filter": arm.name} | figures)
+            yield {"filter": method.name, "epoch": epoch, "runs": len(alike)} | means
 
     def _scores(self) -> Iterator[list[Any]]:
-        for arm in self.arms:
-            for outcome in arm.outcomes:
-                scored = outcome.scored().by_segment(arm.preset)
-                for owner, called, scores in zip(scored.owner, scored.called, scored.scores, strict=True):
-                    segment, names = self.data.segments[owner], itertools.compress(self.data.classes, called)
-                    about = [segment.name, segment.group, ";".join(segment.labels), ";".join(names)]
-                    yield [arm.name, outcome.fold, outcome.seed, *about, *scores.tolist()]
+        for method in self.methods:
+            for result in method.results:
+                scored = result.scored().by_segment()
+                for owner, scores in zip(scored.owner, scored.scores, strict=True):
+                    segment, answer = (
+                        self.data.segments[owner],
+                        predicted_label(scores, self.data.classes, self.data.output),
+                    )
+                    about = [segment.name, segment.group, ";".join(segment.labels), answer]
+                    yield [method.name, result.fold, result.seed, *about, *scores.tolist()]
 
     def write(self, folder: Path) -> None:
         from fsconv.training import plots
@@ -239,12 +236,12 @@ class Report:
         header = ["filter", "fold", "seed", "name", "group", "label", "called"]
         write_table(folder / "scores.csv", header + [f"score_{c}" for c in self.data.classes], self._scores())
         shapes = {
-            a.name: [{"fold": o.fold, "shapes": o.record.get("shapes")} for o in a.outcomes]
-            for a in self.arms
+            method.name: [{"fold": each.fold, "shapes": each.record.get("shapes")} for each in method.results]
+            for method in self.methods
         }
         whole = {"version": VERSION, "notes": self.notes, "tables": self.tables, "shapes": shapes}
         whole |= {"data": summarise(self.data, self.unit), "only_folds": self.only_folds}
-        write_json(folder / "report.json", _strict(whole))
+        write_json(folder / "report.json", whole)
         write_omissions(folder / "skipped.csv", self.data.omissions)
         plots.draw_epochs(folder / "epochs.png", self.tables["epochs"], self.unit)
         if self.data.output != "multilabel":
@@ -252,54 +249,40 @@ class Report:
             plots.draw_confusion(folder / "confusion.png", matrices, self.data.classes)
 
     def __str__(self) -> str:
-        summary = self.tables["summary"]
-        first = summary[0]
-        levels = {"": self.unit}
-        if any(row["window_count"] != row["count"] for row in summary):
-            levels["window_"] = "window"
-        rows = [
-            [
-                "filter",
-                *(f"{unit}s right (95% interval)" for unit in levels.values()),
-                "AUROC",
-                "avg precision",
-            ]
-        ]
-        for row in summary:
-            shares = [
-                f"{row[p + 'accuracy']:.1%} ({row[p + 'low']:.1%} to {row[p + 'high']:.1%})" for p in levels
-            ]
-            rows.append([row["filter"], *shares, f"{row['auroc']:.3f}", f"{row['average_precision']:.3f}"])
-        rows.append(
-            ["majority", *(f"{first[p + 'majority']:.1%} of {first[p + 'count']}" for p in levels), "", ""]
-        )
-        blocks = [aligned(rows)]
+        units = {"": self.unit}  # by the prefix of their columns
+        if any(row["window_count"] != row["count"] for row in self.tables["summary"]):
+            units["window_"] = "window"
+        tables = self._accuracy_lines(units), self._difference_lines(units), self._extra_lines()
+        blocks = [aligned(lines) for lines in tables if len(lines) > 1]
+        return "\n\n".join([*blocks, describe(summarise(self.data, self.unit), self.notes)])
 
-        names = {f"{p}accuracy": f"{unit}s right, points" for p, unit in levels.items()} | {
-            "auroc": "AUROC x 100"
-        }
-        rows = [["paired difference", "in", "(95% interval)"]]
+    def _accuracy_lines(self, units: dict[str, str]) -> list[list[str]]:
+        headings = [f"{unit}s right (95% interval)" for unit in units.values()]
+        lines = [["filter", *headings, "AUROC", "avg precision"]]
+        for row in self.tables["summary"]:
+            figures = ([row[prefix + name] for name in ("accuracy", "low", "high")] for prefix in units)
+            shares = [f"{share:.1%} ({low:.1%} to {high:.1%})" for share, low, high in figures]
+            lines.append([row["filter"], *shares, f"{row['auroc']:.3f}", f"{row['average_precision']:.3f}"])
+        first = self.tables["summary"][0]
+        majorities = [f"{first[prefix + 'majority']:.1%} of {first[prefix + 'count']}" for prefix in units]
+        return [*lines, ["majority", *majorities, "", ""]]
+
+    def _difference_lines(self, units: dict[str, str]) -> list[list[str]]:
+        measures = {f"{prefix}accuracy": f"{unit}s right, points" for prefix, unit in units.items()}
+        measures["auroc"] = "AUROC x 100"
+        lines = [["paired difference", "in", "(95% interval)"]]
         for row in self.tables["differences"]:
-            if row["measure"] in names:
-                size = "{:+.1f} ({:+.1f} to {:+.1f})".format(
-                    *(100 * row[k] for k in ("difference", "low", "high"))
-                )
-                rows.append([f"{row['filter']} - {row['minus']}", names[row["measure"]], size])
-        blocks += [aligned(rows)] if len(rows) > 1 else []
-        if extra := self.tables.get("extra"):
-            cells = [
-                [f"{v:.4g}" if isinstance(v, float) else str(v) for v in map(r.get, extra[0])] for r in extra
-            ]
-            blocks.append(aligned([[name.replace("_", " ") for name in extra[0]], *cells]))
-        blocks.append(describe(summarise(self.data, self.unit), self.notes))
-        return "\n\n".join(blocks)
+            if row["measure"] in measures:
+                difference, low, high = (100 * row[name] for name in ("difference", "low", "high"))
+                size = f"{difference:+.1f} ({low:+.1f} to {high:+.1f})"
+                lines.append([f"{row['filter']} - {row['minus']}", measures[row["measure"]], size])
+        return lines
 
-
-def _strict(value: Any) -> Any:
-    """JSON has no NaN, and knows no numpy."""
-    if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict(each) for each in value]
-    value = value.item() if isinstance(value, np.generic) else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    def _extra_lines(self) -> list[list[str]]:
+        rows = self.tables.get("extra", [])
+        columns = list(rows[0]) if rows else []
+        lines = [[name.replace("_", " ") for name in columns]]
+        for row in rows:
+            values = map(row.get, columns)
+            lines.append([f"{value:.4g}" if isinstance(value, float) else str(value) for value in values])
+        return lines

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 
 import numpy as np
@@ -12,10 +11,14 @@ from scipy.sparse import coo_array
 from fsconv.data.dataset import Segment
 
 
+def numbered(values: Iterable[Hashable]) -> np.ndarray:
+    """The values as 0, 1, ... in the order in which they first appear."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
+
+
 def group_numbers(segments: Sequence[Segment]) -> np.ndarray:
-    """Each segment's group as 0, 1, ... in order of appearance."""
-    numbers: dict[str, int] = {}
-    return np.array([numbers.setdefault(segment.group, len(numbers)) for segment in segments])
+    return numbered(segment.group for segment in segments)
 
 
 def assign(segments: Sequence[Segment], shares: Sequence[float], seed: int) -> np.ndarray:
@@ -25,15 +28,16 @@ def assign(segments: Sequence[Segment], shares: Sequence[float], seed: int) -> n
     does the like for equal parts and one label a segment only.)
     """
     groups = group_numbers(segments)
-    classes: dict[str, int] = defaultdict(lambda: len(classes))
-    pairs = [(g, classes[label]) for g, s in zip(groups, segments, strict=True) for label in s.labels or [""]]
-    counts = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs)))).tocsr()
+    labels = [segment.labels or ("",) for segment in segments]  # the background is a class here
+    rows = np.repeat(groups, [len(each) for each in labels])
+    columns = numbered(label for each in labels for label in each)
+    counts = coo_array((np.ones(len(rows)), (rows, columns))).tocsr()  # (groups, classes)
     counts.data /= counts.sum(0)[counts.indices]  # a rare class weighs as much as a common one
     order = np.random.default_rng(seed).permutation(counts.shape[0])
     order = order[np.lexsort((counts.indices[counts.indptr[order]], -counts.sum(1)[order]))]
 
     size = np.asarray(shares, float)
-    held, members = np.zeros((len(classes), len(size))), np.zeros(len(size))
+    held, members = np.zeros((counts.shape[1], len(size))), np.zeros(len(size))
     parts = np.empty(len(order), int)
     for group in order:
         row = slice(counts.indptr[group], counts.indptr[group + 1])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fsconv.training.options import Precision
+from fsconv.fields.preset import Precision
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -36,7 +36,7 @@ class Graph(NamedTuple):
 
 
 class CudaGraphs:
-    """Records steps on one GPU. The graphs share their memory, so a replay may overwrite any one's outputs."""
+    """Records steps on one GPU. The graphs share memory, so a replay may overwrite any one's outputs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

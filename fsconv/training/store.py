@@ -9,27 +9,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pydantic import BaseModel, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from fsconv import __version__
 from fsconv.atomic import atomic
 from fsconv.data.errors import InputError
+from fsconv.data.scores import Output
 
 if TYPE_CHECKING:  # `predict --help` reads a record, and should not wait for torch
     import torch
 
 VERSIONS = {"model": 3, "checkpoint": 2, "fold": 2}
-_MODEL_ENTRIES = {
-    "preset": str,
-    "settings": dict,
-    "state": dict,
-    "classes": list,
-    "output": str,
-    "shapes": list,
-    "members": int,
-    "training": dict,
-}
 Tensors = dict[str, "torch.Tensor"]
+
+
+class _ModelRecord(BaseModel, strict=True):
+    """The form of a model's record. Formats 1 and 2 have no checksum that would show damage to it."""
+
+    preset: str
+    settings: dict
+    state: dict
+    classes: list[str]
+    output: Output
+    shapes: list
+    members: PositiveInt
+    training: dict
 
 
 def _plain(value: Any) -> Any:
@@ -108,19 +113,18 @@ def load(path: str | Path, kind: str, tensors: bool = True) -> tuple[dict[str, A
     return record, content
 
 
-def _check_model_record(record: Mapping[str, Any], path: str | Path) -> None:
-    """Refuse a record whose entries have the wrong form. Formats 1 and 2 have no checksum to show that."""
-    faults = [key for key, kind in _MODEL_ENTRIES.items() if not isinstance(record.get(key), kind)]
-    if not faults:
-        classes, output = record["classes"], record["output"]
-        sound = {
-            "members": record["members"] >= 1,
-            "output": output in ("softmax", "multilabel") or (output == "logit" and len(classes) == 2),
-            "classes": all(isinstance(name, str) for name in classes) and len(set(classes)) == len(classes),
-        }
-        faults = [key for key, is_sound in sound.items() if not is_sound]
-    if faults:
-        raise InputError(f"the model file is damaged: its entry {faults[0]!r} is malformed", path)
+def _check_model_record(record: dict[str, Any], path: str | Path) -> None:
+    try:
+        classes = _ModelRecord.model_validate(record).classes
+    except ValidationError as error:
+        raise malformed(error.errors()[0]["loc"][0], path) from None
+    if len(set(classes)) != len(classes) or (record["output"] == "logit" and len(classes) != 2):
+        raise malformed("classes", path)
+
+
+def malformed(entry: str | int, path: str | Path) -> InputError:
+    """The error for one entry of a model file's record."""
+    return InputError(f"the model file is damaged: its entry {entry!r} is malformed", path)
 
 
 def _is_intact(record: Mapping[str, Any], tensors: Tensors) -> bool:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from fsconv.cli import main
 from fsconv.cli.parser import parse
-from fsconv.training.presets import NAMES
+from fsconv.fields.registry import PRESETS
 
 SMALL = [
     "--preset",
@@ -54,7 +54,7 @@ def test_help_waits_for_no_heavy_import():
     assert (done.returncode, done.stderr) == (0, "") and "evaluate" in done.stdout
 
 
-@pytest.mark.parametrize("preset", NAMES)
+@pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("command", ["shapes", "train", "evaluate"])
 def test_each_preset_lists_its_options(capsys, command, preset):
     with pytest.raises(SystemExit, match="0"):

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from fsconv.cli import demo, main
 from fsconv.data.dataset import ArrayCache
 from fsconv.data.omissions import Omission
+from fsconv.fields.dna.reader import GeneReader
 from fsconv.training import load_model
-from fsconv.training.presets.gene import Gene
 
 RELEASED = Path(__file__).parents[1] / "training/released"
 DATA = "data --preset gene --quiet"
@@ -142,14 +142,14 @@ def test_a_full_cache_disk_names_the_option():
 @pytest.fixture
 def omitting(monkeypatch):
     """The gene reader, which now also reports a table and an omission."""
-    read = Gene.read
+    read = GeneReader.read
 
-    def read_and_omit(preset, paths, data):
-        read(preset, paths, data)
-        data.tables.append(Path("marks.bed"))
-        data.omissions.append(Omission("marks.bed", "not in the genome", records=7))
+    def read_and_omit(reader, preset, paths):
+        read(reader, preset, paths)
+        reader.data.tables.append(Path("marks.bed"))
+        reader.data.omissions.append(Omission("marks.bed", "not in the genome", records=7))
 
-    monkeypatch.setattr(Gene, "read", read_and_omit)
+    monkeypatch.setattr(GeneReader, "read", read_and_omit)
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate", "shapes"])

@@ -10,8 +10,8 @@ from PIL import Image, ImageOps, PngImagePlugin
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
-from fsconv.data.images import crop, read_image
-from fsconv.data.labelled_images import labelled_images, read_labelled_images
+from fsconv.fields.images.labelled import labelled_images, read_labelled_images
+from fsconv.fields.images.pictures import crop, read_image
 
 GREY = np.kron([[0, 80, 160], [240, 200, 40]], np.ones((16, 16))).astype(np.uint8)
 COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], axis=-1)

@@ -11,7 +11,7 @@ from PIL import Image
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
 from fsconv.data.labels import check_classes
-from fsconv.training.presets import preset_class
+from fsconv.fields.registry import parts_of, preset_class
 
 PRESETS = {"wav": "birdsong", "png": "image"}
 FOLDERS = ["wav", "png", "fa"]
@@ -65,7 +65,8 @@ def write_table(folder, kind, labels):
 def read(kind, paths, **settings):
     """Each class's count, and what was left out."""
     data = Dataset()
-    preset_class(PRESETS.get("wav" if kind == "raven" else kind, "gene"))(**settings).read(paths, data)
+    preset = preset_class(PRESETS.get("wav" if kind == "raven" else kind, "gene"))(**settings)
+    parts_of(preset).reader(data).read(preset, paths)
     counts = Counter(label for segment in data.segments for label in segment.labels)
     check_classes(counts)
     return counts, data.omissions

@@ -1,16 +1,17 @@
 import csv
 import json
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from sklearn import metrics
-from toy_preset import Toy, after, labels, shown  # noqa: F401
+from toy_preset import Toy, ToyPipeline, ToyReader, after, labels, shown  # noqa: F401
 
 from fsconv.data.errors import InputError
 from fsconv.training import evaluate, plots
+from fsconv.training.config import make_candidates
 from fsconv.training.model import Model
-from fsconv.training.plan import make_arms
 
 pytestmark = pytest.mark.usefixtures("labels")
 
@@ -90,7 +91,7 @@ def test_equal_filters_differ_by_nothing(run):
 
 def test_scoring_by_epoch_changes_no_weight(run):
     scores = [
-        run(filters="5", dropout=0.5, folds=2, score_every=n).arms[0].outcomes[0].scores for n in (0, 1)
+        run(filters="5", dropout=0.5, folds=2, score_every=n).methods[0].results[0].scores for n in (0, 1)
     ]
     np.testing.assert_array_equal(*scores)
 
@@ -113,10 +114,20 @@ def test_finished_folds_are_not_trained_again(run, tmp_path):
 
 
 def test_sweeps_multiply_only_the_filters_that_they_change():
-    arms = make_arms("toy", "shaped,5+l1,3+lr=0.5", {}, {"dfmax": [3, 5], "l1": [1e-3, 1e-6]}, {"lr": [1, 2]})
-    assert list(arms) == ["shaped+dfmax=3", "shaped+dfmax=5", "5+l1+l1=0.001", "5+l1+l1=1e-06", "3+lr=0.5"]
-    assert [[plan.recipe.lr for plan in plans] for plans in arms.values()] == [[1, 2]] * 4 + [[0.5]]
-    assert [plans[0].recipe.l1 for plans in arms.values()] == [0, 0, 1e-3, 1e-6, 0]
+    candidates = make_candidates(
+        "toy", "shaped,5+l1,3+lr=0.5", {}, {"dfmax": [3, 5], "l1": [1e-3, 1e-6]}, {"lr": [1, 2]}
+    )
+    assert list(candidates) == [
+        "shaped+dfmax=3",
+        "shaped+dfmax=5",
+        "5+l1+l1=0.001",
+        "5+l1+l1=1e-06",
+        "3+lr=0.5",
+    ]
+    assert [[config.recipe.lr for config in configs] for configs in candidates.values()] == [[1, 2]] * 4 + [
+        [0.5]
+    ]
+    assert [configs[0].recipe.l1 for configs in candidates.values()] == [0, 0, 1e-3, 1e-6, 0]
 
 
 def test_half_the_data_is_half_the_training_windows_and_all_the_test_windows(run):
@@ -143,8 +154,8 @@ def test_tuning_never_sees_the_test_fold(run, tmp_path, monkeypatch):
 
 def test_an_ensemble_is_reported_three_ways(run):
     report = run(filters="5", ensemble=3, noise=2, folds=2)
-    members = np.concatenate([o.scores for o in report.arms[0].outcomes], 1)
-    truth = np.concatenate([o.truth for o in report.arms[0].outcomes]).argmax(1)
+    members = np.concatenate([o.scores for o in report.methods[0].results], 1)
+    truth = np.concatenate([o.truth for o in report.methods[0].results]).argmax(1)
     found = {row["filter"]: row["window_accuracy"] for row in report.tables["summary"]}
     assert list(found) == ["5", "5 (vote)", "5 (one member)"]
     assert found["5"] == pytest.approx((members.mean(0).argmax(1) == truth).mean())
@@ -195,25 +206,25 @@ def test_a_report_on_some_folds_replaces_no_other(run, tmp_path):
 @pytest.mark.parametrize("change", ["state", "windows"])
 def test_folds_are_trained_again_when_the_same_arrays_are_used_otherwise(run, monkeypatch, change):
     run(filters="5", only_folds=1, epochs=1)
-    fit = Toy.fit
+    fit = ToyReader.fit
     if change == "state":  # as when a file's strands change
-        monkeypatch.setattr(Toy, "fit", lambda toy, *more: fit(toy, *more) or toy.state.update(flip=True))
+        monkeypatch.setattr(ToyReader, "fit", lambda *arguments: replace(fit(*arguments), flip=True))
     else:
-        monkeypatch.setattr(Toy, "windows", lambda *_, **__: (0, 8, 16))
+        monkeypatch.setattr(ToyPipeline, "positions", lambda *_, **__: (0, 8, 16))
     Toy.seen.clear()
     run(filters="5", only_folds=1, epochs=1)
     assert len(shown("trained")) == 72
 
 
 def test_a_detector_is_judged_again_when_a_file_changes_outside_its_segments(run, tmp_path, monkeypatch):
-    recording, read = tmp_path / "recording", Toy.read
+    recording, read = tmp_path / "recording", ToyReader.read
 
-    def read_from_recording(toy, paths, data):
-        read(toy, paths, data)
-        for segment in data.segments:
+    def read_from_recording(reader, preset, paths):
+        read(reader, preset, paths)
+        for segment in reader.data.segments:
             segment.path = recording
 
-    monkeypatch.setattr(Toy, "read", read_from_recording)
+    monkeypatch.setattr(ToyReader, "read", read_from_recording)
     for content, windows in [("calls", 72), ("calls", 0), ("calls, and an hour more", 72)]:
         recording.write_text(content)
         Toy.seen.clear()

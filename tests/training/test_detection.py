@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from fsconv.data.audio.sound import Sound
-from fsconv.data.audio.survey import Call, Recording
-from fsconv.training.detection import Event, add_counts, count_events, figures, merge_windows, overall
+from fsconv.fields.sound.detection import Event, add_counts, count_events, figures, merge_windows, overall
+from fsconv.fields.sound.sound import Sound
+from fsconv.fields.sound.survey import Call, Recording
 
 spans = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 8)), max_size=6)
 

@@ -55,7 +55,7 @@ def test_the_file_alone_gives_the_same_scores(fit, tmp_path):
     examples = list(np.random.default_rng(0).normal(5, 1, (4, 16)).astype(np.float32))
     np.testing.assert_array_equal(loaded.member_scores(examples), model.member_scores(examples))
     assert (loaded.shapes, loaded.classes) == (model.shapes, ["fast", "middle", "slow"])
-    assert list(loaded.preset.saved_state()) == ["mean"] and "_scratch" not in loaded.preset.state
+    assert (loaded.preset, loaded.pipeline.fit) == (model.preset, model.pipeline.fit)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["labels.csv", "model"]
     assert (tmp_path / "model").stat().st_mode == (tmp_path / "labels.csv").stat().st_mode
 

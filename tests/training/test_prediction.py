@@ -3,13 +3,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from toy_preset import Toy, after, labels, shown  # noqa: F401
+from toy_preset import Toy, ToyScanner, after, labels, shown  # noqa: F401
 
 from fsconv.data.errors import InputError
 from fsconv.data.omissions import Omission
+from fsconv.data.scores import combine
 from fsconv.training import model as model_module
 from fsconv.training import predict, train
-from fsconv.training.model import combine
 
 KINDS = ("slow", "middle", "fast")
 
@@ -141,7 +141,7 @@ def test_bad_jobs_lose_nothing(score, tmp_path, monkeypatch):
     ]:
         with pytest.raises(InputError, match=message):
             score(**arguments)
-    monkeypatch.setattr(Toy, "skips_bad_files", False)
+    monkeypatch.setattr(ToyScanner, "skips_bad_files", False)
     with pytest.raises(InputError, match="corrupt"):
         score([tmp_path / "in", tmp_path / "bad.txt"])
     assert (tmp_path / "out.csv").read_text() == earlier and (tmp_path / "bad.txt").read_text() == "corrupt"
@@ -151,7 +151,7 @@ def test_memory_does_not_grow_with_a_file(score, tmp_path, monkeypatch):
     peaks = []
     for count in (500, 500, 5000):
         examples = ((None, np.full(16, 5, np.float32)) for _ in range(count))
-        monkeypatch.setattr(Toy, "scan", lambda *_, examples=examples: examples)
+        monkeypatch.setattr(ToyScanner, "scan", lambda *_, examples=examples: examples)
         tracemalloc.start()
         assert predict(tmp_path / "model", tmp_path / "in/0.txt", tmp_path / "o.csv").rows == count
         peaks.append(tracemalloc.get_traced_memory()[1])

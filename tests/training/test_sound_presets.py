@@ -11,12 +11,16 @@ import torch
 
 from fsconv import training
 from fsconv.data.audio import synthetic
-from fsconv.data.audio.layouts import read_survey
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
-from fsconv.training.presets.birdsong import Birdsong
-from fsconv.training.presets.wingbeat import Wingbeat
+from fsconv.fields.registry import parts_of
+from fsconv.fields.sound.layouts import read_survey
+from fsconv.fields.sound.pipeline import SoundFit
+from fsconv.fields.sound.preset import Birdsong, Wingbeat
+from fsconv.fields.sound.scanner import SoundScanner
+from fsconv.fields.sound.spectrogram import WINGBEAT
+from fsconv.fields.sound.wingbeat import WingbeatPipeline
 
 SMALL = {"width": 0.125, "band": (1800, 5000), "lr": 3e-3, "dropout": 0, "quiet": True}
 
@@ -31,11 +35,24 @@ def skipped(out):
     return {Path(row["path"]).name: (row["cause"], row["start"], row["end"]) for row in rows}
 
 
+def reader_of(preset, *paths, group_by=None):
+    reader = parts_of(preset).reader(Dataset(group_by=group_by))
+    reader.read(preset, [Path(path) for path in paths])
+    return reader
+
+
 def read(preset, *paths, group_by=None):
-    data = Dataset(group_by=group_by)
-    preset.read([Path(path) for path in paths], data)
-    preset.fit(data.segments, None)
-    return data
+    return reader_of(preset, *paths, group_by=group_by).data
+
+
+def fitted(preset, path):
+    """The pipeline, and the data that it was fitted to."""
+    reader = reader_of(preset, path)
+    return parts_of(preset).pipeline(preset, reader.fit(preset, reader.data.segments, None)), reader.data
+
+
+def wingbeat_pipeline(detector):
+    return WingbeatPipeline(Wingbeat(), SoundFit(WINGBEAT, detector, {}))
 
 
 def write_sound(path, calls, seconds, rate=synthetic.RATE):
@@ -147,7 +164,7 @@ def test_damaged_recordings_give_their_detections_and_say_what_was_not_scanned(d
 
 def test_a_class_above_a_files_frequencies_gets_no_score(detector, tmp_path):
     model = training.load_model(detector)
-    model.preset.state["bounds"]["trill"] = (4200, 4900)
+    model.pipeline.fit.bounds["trill"] = (4200, 4900)
     model.save(tmp_path / "model")
     write_sound(tmp_path / "a.wav", [("trill", 1)], 2, rate=8000)
     training.predict(tmp_path / "model", tmp_path / "a.wav", tmp_path / "out.csv", format="files", quiet=True)
@@ -187,8 +204,9 @@ def test_direct_and_time_expanded_files_are_learnt_alike(tmp_path):
         (tmp_path / f"{name}.txt").write_text(
             f"{factor}\t{1.2 * factor}\towl\n\\\t{2000 / factor}\t{5000 / factor}\n"
         )
-    direct, slowed = read(preset := Birdsong(), tmp_path).segments
-    assert preset.state["bounds"] == {"owl": (2000, 5000)}
+    pipeline, data = fitted(Birdsong(), tmp_path)
+    direct, slowed = data.segments
+    assert pipeline.fit.bounds == {"owl": (2000, 5000)}
     assert np.abs(direct.data.astype(int) - slowed.data).max() <= 1
 
 
@@ -281,8 +299,10 @@ def test_clips_stay_together_by_their_folder_or_their_name(tmp_path):
 
 def test_held_out_files_are_scanned_whole(detector, tmp_path):
     preset, model = Birdsong(annotated=True), training.load_model(detector)
-    data = read(preset, synthetic.write_survey(tmp_path, seed=1, recordings=3))
-    figures = model.preset.summarise([model.preset.assess(model, data, data.segments)])
+    reader = reader_of(preset, synthetic.write_survey(tmp_path, seed=1, recordings=3))
+    (figures,) = reader.summarise([reader.assess(model.scanner(), model.stream, reader.data.segments)])[
+        "extra"
+    ]
     assert figures["calls"] == 30 and figures["recall"] > 0.8 and figures["precision"] > 0.8
     assert figures["false_per_hour"] == pytest.approx(60 * figures["false_events"])
 
@@ -315,44 +335,43 @@ def test_unmarked_time_is_background_only_on_request(survey, tmp_path):
 def test_the_default_band_covers_the_marked_frequencies(tmp_path, high):
     write_sound(tmp_path / "a.wav", [], 1, rate=96000)
     (tmp_path / "a.txt").write_text(f"0.2\t0.3\tcall\n\\\t100\t{high}\n")
-    read(preset := Birdsong(), tmp_path)
-    assert preset.spectrogram.band[0] <= 100 and high <= preset.spectrogram.band[1] <= 1.2 * high
+    band = fitted(Birdsong(), tmp_path)[0].fit.spectrogram.band
+    assert band[0] <= 100 and high <= band[1] <= 1.2 * high
 
 
 def test_a_short_recording_is_kept_and_a_silent_one_is_left_out(tmp_path):
     write_sound(tmp_path / "owl/short.wav", [], 0.1)
     soundfile.write(tmp_path / "owl/silent.wav", np.zeros(44100), 44100)
-    data = read(preset := Birdsong(), tmp_path)
+    pipeline, data = fitted(Birdsong(), tmp_path)
     assert "silent.wav" in data.omissions[0].path and "short.wav" in data.notes[-1]
-    batch = preset.collate([preset.example(segment, 0, None) for segment in data.segments])
+    batch = pipeline.collate([pipeline.example(segment, 0, None) for segment in data.segments])
     assert batch.shape == (1, 1, 256, 46) and np.isfinite(batch).all()
 
 
 @pytest.mark.parametrize("detector", [False, True])
 def test_augmentation_keeps_windows_and_targets_together(detector):
-    preset, inputs = Wingbeat(), torch.zeros(8, 1, 100, 4)
-    preset.state["detector"] = detector
+    pipeline, inputs = wingbeat_pipeline(detector), torch.zeros(8, 1, 100, 4)
     for at in range(8):
         inputs[at, 0, 10 * at + 15] = 1
-    changed, targets = preset.augment(inputs, torch.eye(8), np.random.default_rng(0))
+    changed, targets = pipeline.augment(inputs, torch.eye(8), np.random.default_rng(0))
     assert torch.equal(changed[:, 0, 10:90].unflatten(1, (8, 10)).amax((2, 3)) > 0, targets == 1)
     assert targets.sum() == 8 + 2 * detector and not torch.equal(changed, inputs)
 
 
 @pytest.mark.parametrize("batch", [2, 3, 6])
 def test_a_small_batch_is_mixed_as_often_as_a_large_one(batch):
-    preset, rng = Wingbeat(), np.random.default_rng(0)
-    preset.state["detector"] = True
-    targets = [preset.augment(torch.zeros(batch, 1, 9, 1), torch.eye(batch), rng)[1] for _ in range(400)]
+    pipeline, rng = wingbeat_pipeline(detector=True), np.random.default_rng(0)
+    targets = [pipeline.augment(torch.zeros(batch, 1, 9, 1), torch.eye(batch), rng)[1] for _ in range(400)]
     assert (torch.cat(targets).sum(1) == 2).float().mean() == pytest.approx(0.25, abs=0.04)
 
 
 def test_a_bird_that_moves_away_sinks_into_noise_like_a_recordings(tmp_path):
     write_sound(tmp_path / "owl/a.wav", [], 8)
-    (segment,) = read(preset := Birdsong(band=(0, 10000)), tmp_path).segments
-    recorded, inputs = preset.collate([segment.data]), torch.zeros(40, 1, 100, 46)
+    pipeline, data = fitted(Birdsong(band=(0, 10000)), tmp_path)
+    (segment,) = data.segments
+    recorded, inputs = pipeline.collate([segment.data]), torch.zeros(40, 1, 100, 46)
     inputs[:, :, 50] = 4
-    changed, _ = preset.augment(inputs, torch.eye(40), np.random.default_rng(0))
+    changed, _ = pipeline.augment(inputs, torch.eye(40), np.random.default_rng(0))
     peaks = changed.amax((1, 2, 3))
     assert peaks[1::2].mean() < 0.85 * peaks[::2].mean() and peaks.min() > 2 * np.exp(-0.4)
     assert not changed[::2, :, 10:40].any()
@@ -361,7 +380,7 @@ def test_a_bird_that_moves_away_sinks_into_noise_like_a_recordings(tmp_path):
 
 def test_a_model_of_format_1_scores_as_it_did_when_it_was_written():
     model = training.load_model(Path(__file__).with_name("released") / "birdsong-1.safetensors")
-    window = (np.arange(model.preset.spectrogram.bins * 46).reshape(-1, 46) % 23 * 3).astype(np.uint8)
+    window = (np.arange(model.pipeline.fit.spectrogram.bins * 46).reshape(-1, 46) % 23 * 3).astype(np.uint8)
     then = [[0.0318810, 0.0294204, 0.9004765, 0.0382222], [0.3375729, 0.2812113, 0.0376676, 0.3435482]]
     np.testing.assert_allclose(model.scores([window, window[::-1] // 4]), then, atol=1e-5)
 
@@ -377,17 +396,18 @@ def test_wingbeats_are_picked_out_from_louder_knocks(tmp_path):
     samples += sum(0.005 * np.sin(2 * np.pi * 500 * n * time) for n in (1, 2, 3)) * (time > 8)
     (tmp_path / "gnat").mkdir()
     soundfile.write(tmp_path / "gnat/a.wav", samples, 8000)
-    (segment,) = read(preset := Wingbeat(), tmp_path).segments
-    scanned = list(preset.scan(segment.path))
+    pipeline, data = fitted(Wingbeat(), tmp_path)
+    (segment,) = data.segments
+    scanned = list(SoundScanner(pipeline.preset, pipeline.fit, ["gnat"], "softmax").scan(segment.path))
     assert len(scanned) == 10 and all(end > 8 for (_, end), _ in scanned)
     for at, (_, window) in enumerate(scanned):  # predict sees what training saw
         assert window.shape == (307, 49)
-        np.testing.assert_array_equal(window, preset.example(segment, at, None))
+        np.testing.assert_array_equal(window, pipeline.example(segment, at, None))
 
 
 def designed(preset, path):
-    data = read(preset, path)
-    return preset.design(preset.correlation(data.segments), preset.dfmax).shapes
+    pipeline, data = fitted(preset, path)
+    return pipeline.design(pipeline.correlation(data.segments), preset.dfmax).shapes
 
 
 def test_bird_song_gives_tall_shapes_early_and_wide_ones_late(data_dir):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from fsconv.fields.preset import Recipe
 from fsconv.training.batches import Sampler, Windows
 from fsconv.training.metrics import accuracy_interval, jackknife
-from fsconv.training.options import Recipe
 from fsconv.training.splits import assign, hold_out
 
 
@@ -65,8 +65,8 @@ def test_accuracy_intervals_cover_when_groups_go_together():
 
 def test_sampling_caps_segments_and_balances_classes():
     lengths = {"0": 50, "1": 2, "2": 9}
-    preset = SimpleNamespace(windows=lambda segment, training: range(lengths[segment.group]))
-    windows = Windows(preset, segments([(0, "a"), (1, "a"), (2, "b")]), training=True)
+    pipeline = SimpleNamespace(positions=lambda segment: range(lengths[segment.group]))
+    windows = Windows(pipeline, segments([(0, "a"), (1, "a"), (2, "b")]))
 
     def drawn(seed=0, **recipe):
         return Sampler(windows, Recipe(**recipe), 0).order(np.random.default_rng(seed))

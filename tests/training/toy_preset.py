@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -12,10 +11,12 @@ from torch import nn
 import fsconv
 from fsconv.data.errors import InputError
 from fsconv.data.omissions import Omission
+from fsconv.data.scores import predicted_label
 from fsconv.data.table import read_table
-from fsconv.training import presets
-from fsconv.training.options import Recipe, option
-from fsconv.training.preset import Preset
+from fsconv.fields.interfaces import Parts, Pipeline, Reader, Scanner
+from fsconv.fields.options import option
+from fsconv.fields.preset import Preset, Recipe
+from fsconv.fields.registry import PRESETS
 
 WINDOW = 16
 PERIODS = {"slow": 16, "middle": 6, "fast": 2.5}
@@ -27,12 +28,12 @@ def signal(labels, seed, noise=0.3):
     return (5 + tones + noise * rng.standard_normal(len(t))).astype(np.float32)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Toy(Preset):
-    name = "toy"
+    name, module = "toy", __name__
     recipe = Recipe(epochs=3, batch=12, lr=0.03)
-    layers, ndim, dfmax = 1, 1, (5,)
-    filters, rivals, suffixes = ("shaped", "5"), ("oracle",), (".txt",)
+    layers, axes, dfmax = 1, ("time",), (5,)
+    filters, baselines = ("shaped", "5"), ("oracle",)
     seen: ClassVar[list] = []  # (hook, names of the segments)
     on_example: ClassVar = None
 
@@ -47,52 +48,65 @@ class Toy(Preset):
     def members(self):
         return self.ensemble
 
-    def read(self, paths, data):
-        data.output = self.output
+
+@dataclass(frozen=True)
+class ToyFit:
+    mean: np.ndarray
+    flip: bool = False
+
+
+class ToyReader(Reader):
+    def read(self, preset, paths):
+        self.data.output = preset.output
         for row in read_table(paths[0], {"seed": [], "label": [], "group": []}):
             labels = row.get("label").split()
-            array = signal(labels, int(row["seed"]), self.noise)
-            data.add(array, labels, name=row["seed"], group=row["group"], columns=row.cells)
+            array = signal(labels, int(row["seed"]), preset.noise)
+            self.data.add(array, labels, name=row["seed"], group=row["group"], columns=row.cells)
 
-    def fit(self, segments, rng):
-        self.seen.append(("fit", {s.name for s in segments}))
-        self.state["mean"] = np.mean([s.data.mean() for s in segments], keepdims=True)
-        self.state["_scratch"] = object()
+    def fit(self, preset, segments, rng):
+        Toy.seen.append(("fit", {s.name for s in segments}))
+        return ToyFit(np.mean([s.data.mean() for s in segments], keepdims=True))
 
+
+class ToyPipeline(Pipeline):
     def correlation(self, segments):
-        self.seen.append(("correlation", {s.name for s in segments}))
+        Toy.seen.append(("correlation", {s.name for s in segments}))
         return fsconv.correlation([s.data for s in segments], 6)
 
     def design(self, correlation, dfmax):
         return fsconv.design_shapes(correlation, (1,), 2, dfmax)
 
-    def build(self, shapes, outputs, member):
-        conv = fsconv.Conv1d(1, 12, shapes[0], padding="same").requires_grad_(not self.frozen)
-        pooled = nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Dropout(self.dropout)
+    def build(self, shapes, outputs):
+        conv = fsconv.Conv1d(1, 12, shapes[0], padding="same").requires_grad_(not self.preset.frozen)
+        pooled = nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Dropout(self.preset.dropout)
         return nn.Sequential(conv, *pooled, nn.Linear(12, outputs))
 
-    def windows(self, segment, training):
+    def positions(self, segment):
         return range(0, 3 * WINDOW, WINDOW)
 
     def example(self, segment, position, rng):
         if rng is not None:
-            self.seen.append(("trained", {segment.name}))
+            Toy.seen.append(("trained", {segment.name}))
             if Toy.on_example:
                 Toy.on_example()
         return segment.data[position : position + WINDOW]
 
     def collate(self, examples):
-        return np.stack(examples)[:, None] - self.state["mean"]
+        return np.stack(examples)[:, None] - self.fit.mean
 
-    def rival(self, name, train, test, data):
-        return np.array([[label in s.labels for label in data.classes] for s in test])
+    def baseline(self, name, train, test, classes):
+        return np.array([[label in s.labels for label in classes] for s in test])
 
-    def header(self, model):
+
+class ToyScanner(Scanner):
+    suffixes = (".txt",)
+
+    def header(self):
         return ["row", "file", "label", "score"]
 
     def scan(self, path):
         """A line is `LABEL SEED`, `none`, `gap` or `corrupt`."""
-        self.seen.append(("scan", {path.name}))
+        Toy.seen.append(("scan", {path.name}))
         for number, line in enumerate(path.read_text().splitlines(), 1):
             if line == "corrupt":
                 raise InputError("corrupt", path, number)
@@ -103,10 +117,18 @@ class Toy(Preset):
                 Toy.on_example()
             yield None, None if line == "none" else signal(line.split()[:1], int(line.split()[1]))[:WINDOW]
 
-    def rows(self, model, path, scored, tally):
+    def rows(self, path, scored, tally):
         for _, scores in scored:
-            answer = ["", None] if scores is None else [model.label(scores), round(scores[0], self.digits)]
+            answer = ["", None]
+            if scores is not None:
+                answer = [
+                    predicted_label(scores, self.classes, self.output),
+                    round(scores[0], self.preset.digits),
+                ]
             yield [tally.rows, path.name, *answer]
+
+
+PARTS = Parts(ToyReader, ToyFit, ToyPipeline, ToyScanner)
 
 
 def write_labels(path, labels=tuple(PERIODS), groups=10):
@@ -119,8 +141,7 @@ def write_labels(path, labels=tuple(PERIODS), groups=10):
 @pytest.fixture
 def labels(tmp_path, monkeypatch):
     """A table of 30 toy segments in 10 groups; the preset `toy` exists for the test's length."""
-    monkeypatch.setattr(presets, "NAMES", (*presets.NAMES, "toy"))
-    monkeypatch.setitem(sys.modules, f"{presets.__name__}.toy", SimpleNamespace(PRESET=Toy))
+    monkeypatch.setitem(PRESETS, "toy", Toy)
     monkeypatch.setattr(Toy, "seen", [])
     monkeypatch.setattr(Toy, "on_example", None)
     return write_labels(tmp_path / "labels.csv")

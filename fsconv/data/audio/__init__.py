@@ -1,1 +1,5 @@
-"""Sound: recordings and their annotations in, cleaned spectrograms with labels and groups out."""
+"""Synthetic recordings. The readers of sound are in `fsconv.fields.sound`."""
+
+from fsconv.extras import require
+
+require("sound")

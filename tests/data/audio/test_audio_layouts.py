@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from fsconv.data.audio.layouts import read_survey
 from fsconv.data.errors import InputError
+from fsconv.fields.sound.layouts import read_survey
 
 RAVEN = "Selection\tView\tChannel\tBegin Time (s)\tEnd Time (s)\tLow Freq (Hz)\tHigh Freq (Hz)"
 

@@ -5,9 +5,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsconv.data.audio.sound import Sound
-from fsconv.data.audio.survey import Call, Recording
-from fsconv.data.audio.windows import PIECE, Cutter, pick_loud, pick_tonal, sliding
+from fsconv.fields.sound.preset import Windowing
+from fsconv.fields.sound.sound import Sound
+from fsconv.fields.sound.survey import Call, Recording
+from fsconv.fields.sound.windows import PIECE, Cutter, pick_loud, pick_tonal, sliding
 
 WINDOW = 46
 
@@ -25,7 +26,9 @@ class Ruler:
 
 
 def cutter(frames, calls):
-    return Cutter(Recording(Sound(Path("a.wav"), 1, frames), "a", calls), Ruler(frames), WINDOW, pick_loud)
+    return Cutter(
+        Recording(Sound(Path("a.wav"), 1, frames), "a", calls), Ruler(frames), Windowing(WINDOW, "loud")
+    )
 
 
 def extremes(array, cut):

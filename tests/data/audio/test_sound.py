@@ -9,8 +9,8 @@ import soxr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsconv.data.audio.sound import Decoder, Sound
 from fsconv.data.errors import InputError
+from fsconv.fields.sound.sound import Decoder, Sound
 
 
 def noise(seconds, rate, channels=1):

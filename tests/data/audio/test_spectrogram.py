@@ -3,9 +3,9 @@ import pytest
 import soundfile
 from scipy import ndimage, signal
 
-from fsconv.data.audio.sound import Sound
-from fsconv.data.audio.spectrogram import BIRDSONG, BLOCK, WINGBEAT, Image
 from fsconv.data.errors import InputError
+from fsconv.fields.sound.sound import Sound
+from fsconv.fields.sound.spectrogram import BIRDSONG, BLOCK, WINGBEAT, Image
 
 RATE = BIRDSONG.rate
 

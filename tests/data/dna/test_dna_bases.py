@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsconv.data.dna.bases import cut, encode, one_hot, reverse_complement, window_starts
-from fsconv.data.dna.kmers import kmer_counts, looks_stranded, mirror_words
+from fsconv.fields.dna.bases import cut, encode, one_hot, reverse_complement, window_starts
+from fsconv.fields.dna.kmers import kmer_counts, looks_stranded, mirror_words
 
 dna = st.text("ACGTN", max_size=40)
 

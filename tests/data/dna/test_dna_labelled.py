@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fsconv.data.dataset import Dataset
-from fsconv.data.dna.bases import encode, reverse_complement
-from fsconv.data.dna.genome import Genome
-from fsconv.data.dna.kmers import looks_stranded
-from fsconv.data.dna.labelled import read_labelled
-from fsconv.data.dna.overlaps import overlapping
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
-from fsconv.training.presets.gene import order_classes
+from fsconv.fields.dna.bases import encode, reverse_complement
+from fsconv.fields.dna.genome import Genome
+from fsconv.fields.dna.kmers import looks_stranded
+from fsconv.fields.dna.labelled import read_labelled
+from fsconv.fields.dna.overlaps import overlapping
+from fsconv.fields.dna.reader import order_classes
 from fsconv.training.splits import assign
 
 GENOME = {

@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fsconv.data.dna import sequences
-from fsconv.data.dna.source import read_records
 from fsconv.data.errors import InputError
+from fsconv.fields.dna import sequences
+from fsconv.fields.dna.source import read_records
 
 FASTA = ">one chr2:11-18\nACGT\nacgn\n>two\nGGRA\n"
 BGZIP_START = bytes.fromhex("1f8b08040000000000ff060042430200") + bytes(40)

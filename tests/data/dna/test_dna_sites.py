@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsconv.data.dna.genome import Genome
-from fsconv.data.dna.source import check_sites, read_records
-from fsconv.data.dna.variants import read_variants
 from fsconv.data.errors import InputError
+from fsconv.fields.dna.genome import Genome
+from fsconv.fields.dna.source import check_sites, read_records
+from fsconv.fields.dna.variants import read_variants
 
 rng = np.random.default_rng(0)
 CONTIGS = {

@@ -9,11 +9,13 @@ import torch
 
 from fsconv.cli import main
 from fsconv.data.dataset import Dataset
-from fsconv.data.dna.bases import encode, one_hot
 from fsconv.data.errors import InputError
+from fsconv.fields.dna.bases import encode, one_hot
+from fsconv.fields.dna.kmer_regression import kmer_regression
+from fsconv.fields.dna.pipeline import GenePipeline
+from fsconv.fields.dna.preset import Gene
+from fsconv.fields.dna.reader import GeneReader
 from fsconv.training import evaluate, load_model, predict, train
-from fsconv.training.presets.gene import Gene
-from fsconv.training.presets.kmer_regression import kmer_regression
 
 MOTIF = "GGAGGAGGAGGAGGAGGA"
 SMALL = {"width": 0.25, "epochs": 6, "quiet": True}
@@ -43,10 +45,11 @@ def scored(model, path, **options):
 
 
 def read(folder, **settings):
-    preset, data = Gene(**settings), Dataset()
-    preset.read([folder], data)
-    preset.fit(data.segments, np.random.default_rng(0))
-    return preset, data
+    preset, reader = Gene(**settings), GeneReader(Dataset())
+    reader.read(preset, [folder])
+    return GenePipeline(
+        preset, reader.fit(preset, reader.data.segments, np.random.default_rng(0))
+    ), reader.data
 
 
 @pytest.fixture(scope="module")
@@ -96,11 +99,10 @@ def test_classes_that_differ_only_in_strand_are_told_apart(tmp_path):
 def test_a_bed_file_says_whether_it_is_stranded(tmp_path, strands, both):
     genome = fasta(tmp_path / "chr.fa", sequences(1, "", 0, 300))
     (tmp_path / "a.bed").write_text(f"chr0 5 6 a 0 {strands[0]}\nchr0 9 10 b 0 {strands[1]}\n")
-    preset, data = read(tmp_path, genome=str(genome))
-    assert preset.size == 2001 and preset.state["both_strands"] == both
+    pipeline, data = read(tmp_path, genome=str(genome), jitter=0)
+    assert pipeline.fit.size == 2001 and pipeline.fit.both_strands == both
     rng = np.random.default_rng(0)
-    preset.jitter = 0
-    assert len({preset.example(data.segments[0], 0, rng).tobytes() for _ in range(20)}) == 1 + both
+    assert len({pipeline.example(data.segments[0], 0, rng).tobytes() for _ in range(20)}) == 1 + both
 
 
 def test_sequences_of_any_length_keep_their_order(model, tmp_path):
@@ -145,8 +147,8 @@ def test_unknown_bases_stay_out_of_the_correlation(tmp_path):
     for padding in ("", "NRYSWKMBDHVn"):
         for seed, name in enumerate("ab"):
             fasta(tmp_path / f"{name}.fa", [padding + text + padding for text in sequences(9, "", seed)])
-        preset, data = read(tmp_path, size=64)
-        results.append(preset.correlation(data.segments).values)
+        pipeline, data = read(tmp_path, size=64)
+        results.append(pipeline.correlation(data.segments).values)
     np.testing.assert_allclose(*results, atol=1e-9)
 
 

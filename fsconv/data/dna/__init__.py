@@ -1,1 +1,0 @@
-"""DNA from FASTA files, tables, and BED or VCF files with a genome."""

@@ -1,0 +1,1 @@
+"""DNA: the preset `gene`."""

@@ -1,0 +1,131 @@
+"""The records of a VCF or BCF file, and their INFO values.
+
+Text is split here, and htslib only turns BCF into text. On text it takes quadratic time in the contigs
+that the header doesn't declare, fails on INFO keys that nobody asked for, and tells no line numbers.
+"""
+
+from __future__ import annotations
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+import pysam
+
+from fsconv.data.errors import InputError
+from fsconv.data.files import open_text, suffix
+from fsconv.data.table import column_key
+from fsconv.fields.dna.faidx import compression, quiet_htslib
+from fsconv.fields.dna.record import parse_position
+
+_COLUMNS = ["#CHROM", "POS", "ID", "REF", "ALT", "QUAL", "FILTER", "INFO"]
+_DECLARATION = re.compile(r'"?##INFO=<ID=([^,]+),.*?\bNumber=([^,>]+)')
+_ESCAPE = re.compile(r"%(3A|3B|3D|25|2C|0D|0A|09|20)", re.IGNORECASE)
+_FLAG = "0"  # the Number of a key that has no value
+
+
+@dataclass(slots=True)
+class Variant:
+    line: int | None  # BCF has no lines
+    chrom: str
+    pos: int  # from 1
+    name: str
+    ref: str
+    alts: list[str]
+    info: str
+    numbers: dict[str, str]  # the header's Number for each INFO key
+
+    def values(self, allele: int) -> dict[str, str | None]:
+        """The INFO values that belong to one ALT allele. A key that stands alone has None."""
+        values: dict[str, str | None] = {}
+        for entry in self.info.split(";"):
+            key, equals, text = entry.strip().partition("=")
+            if key not in ("", "."):
+                values[key] = self._value(key, text, allele) if equals else None
+        return values
+
+    def _value(self, key: str, text: str, allele: int) -> str:
+        parts, number = text.split(","), self.numbers.get(key)
+        if number == "R":
+            parts, number = parts[1:], "A"
+        if number in ("A", None) and len(parts) == len(self.alts):
+            text = parts[allele]
+        elif number == "A":  # nothing tells which allele has which value
+            return ""
+        return "" if text == "." else _ESCAPE.sub(lambda escape: unquote(escape[0]), text)
+
+    def label(self, key: str, values: dict[str, str | None]) -> str:
+        """The label under `key` among `values`. A flag has two classes, since its absence says something."""
+        if key not in values and key not in self.numbers:
+            wanted = column_key(key)
+            key = next((other for other in (*values, *self.numbers) if column_key(other) == wanted), key)
+        value, number = values.get(key, ""), self.numbers.get(key)
+        if number == _FLAG:
+            if value:
+                raise ValueError(f"the header declares {key} as a flag, yet it has the value {value!r}")
+            return key if key in values else f"not_{key}"
+        if value is None and number is None:
+            raise ValueError(f"{key} has no value; if it is a flag, declare it with Number=0 in the header")
+        return value or ""
+
+
+def read_variants(path: Path) -> Iterator[Variant]:
+    is_bcf = suffix(path) == ".bcf"
+    numbers: dict[str, str] = {}
+    has_header = False
+    for count, text in enumerate(_bcf_lines(path) if is_bcf else _text_lines(path), 1):
+        line = None if is_bcf else count
+        # Spreadsheets quote the cells that have commas. The samples' columns are not needed.
+        cells = [cell.strip().strip('"') for cell in text.split("\t", 8)[:8]]
+        if declared := _DECLARATION.match(text):
+            numbers[declared[1]] = declared[2]
+        elif cells[0].upper().startswith("#CHROM"):
+            if [cell.upper() for cell in cells] != _COLUMNS:
+                raise InputError(f"a VCF's columns are {' '.join(_COLUMNS)}, between tabs", path, line)
+            has_header = True
+        elif any(cells) and not cells[0].startswith("#"):
+            if not has_header:
+                raise InputError("this comes before the #CHROM line of a VCF header", path, line)
+            if len(cells) < 8:
+                cause = f"a VCF record has at least 8 columns, between tabs, and this has {len(cells)}"
+                raise InputError(cause, path, line)
+            chrom, pos, name, ref, alts, _, _, info = cells
+            position = parse_position(pos)
+            if position is None:
+                raise InputError(f"the POS {pos[:40]!r} is not a whole number", path, line)
+            name = "" if name == "." else name
+            yield Variant(line, chrom, position, name, ref, alts.split(","), info, numbers)
+    if not has_header:
+        raise InputError("there is no #CHROM line, so this is no VCF file", path)
+
+
+def _text_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        yield from file
+
+
+def _bcf_lines(path: Path) -> Iterator[str]:
+    opener = gzip.open if compression(path) else open
+    try:
+        # htslib goes by a file's content and name, and some of either make it fetch URLs.
+        # So it gets only what starts as BCF, and no name.
+        with opener(path, "rb") as content:
+            if content.read(4) != b"BCF\x02":
+                raise InputError("this is no BCF file; the name of a text VCF ends in .vcf", path)
+        with open(path, "rb") as raw, quiet_htslib():
+            file = pysam.VariantFile(raw.fileno(), drop_samples=True)  # type: ignore[arg-type]
+            try:
+                yield from str(file.header).splitlines()
+                yield from map(str, file)
+            finally:
+                with suppress(OSError, TypeError):  # closing a damaged file fails again, and hides the cause
+                    file.close()
+    except InputError:
+        raise
+    except (ValueError, OSError, EOFError, zlib.error) as error:
+        raise InputError(f"this BCF file is damaged: {error}", path) from None

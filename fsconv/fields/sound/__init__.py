@@ -1,0 +1,1 @@
+"""Sound: the presets `birdsong` and `wingbeat`."""

@@ -1,0 +1,115 @@
+"""Labelled sound as a data set, and a detector's figures on whole held-out files."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from fsconv.data.dataset import Segment
+from fsconv.data.errors import InputError
+from fsconv.data.progress import listing, progress
+from fsconv.fields.interfaces import Reader, Stream, Table
+from fsconv.fields.sound import detection
+from fsconv.fields.sound.layouts import read_survey
+from fsconv.fields.sound.pipeline import SoundFit
+from fsconv.fields.sound.preset import SoundPreset
+from fsconv.fields.sound.scanner import ScannedFile, SoundScanner
+from fsconv.fields.sound.segments import add_background, add_calls, link_recordings, refuse_two_labels
+from fsconv.fields.sound.spectrogram import BAND_TOPS, Image, Spectrogram
+from fsconv.fields.sound.survey import Recording
+from fsconv.fields.sound.windows import Cutter
+
+COMPARISON_RATE = 8000  # least rate at which files are searched for shared sound
+
+
+class SoundReader(Reader[SoundPreset, SoundFit]):
+    default_spectrogram: ClassVar[Spectrogram]
+
+    def read(self, preset: SoundPreset, paths: Sequence[Path]) -> None:
+        data, self.windowing = self.data, preset.windowing
+        if preset.band:  # refuses a bad one before any file is read
+            self.default_spectrogram.with_band(*preset.band)
+        background = [Path(folder) for folder in preset.background]
+        survey = read_survey(
+            paths, label_column=preset.label_column, annotated=preset.annotated, background=background
+        )
+        data.tables += survey.tables
+        data.omissions += survey.omissions
+        self.recordings = [each for each in survey.recordings.values() if each.calls or each.complete]
+        complete = [recording for recording in self.recordings if recording.complete]
+        self.detector = bool(complete)
+        data.output = "multilabel" if self.detector else "softmax"
+        if not self.detector:
+            preset.refuse_detections()
+            refuse_two_labels(self.recordings)
+
+        self.expansion = statistics.mode(each.sound.expansion for each in self.recordings if each.calls)
+        band = preset.band or self._covering_band()
+        self.spectrogram = replace(self.default_spectrogram.with_band(*band), expansion=self.expansion)
+        self._write_notes()
+        add_calls(data, self.recordings, self._cutter, self.detector)
+        if self.detector:
+            add_background(data, complete, self._cutter)
+        link_recordings(data, self.recordings, max(COMPARISON_RATE, self.spectrogram.rate // 4))
+
+    def _cutter(self, recording: Recording) -> Cutter:
+        return Cutter(recording, Image(recording.sound, self.spectrogram), self.windowing)
+
+    def _covering_band(self) -> tuple[float, float]:
+        """From 0 Hz to a tenth above the highest call; the preset's own band for calls with no frequency."""
+        tops = []
+        for recording in self.recordings:
+            scale = recording.sound.expansion / self.expansion  # from the file's Hz to the model's
+            for call in recording.calls:
+                top = 1.1 * scale * call.high if call.high else self.default_spectrogram.band[1]
+                tops.append(min(top, scale * recording.sound.rate / 2))
+        return 0.0, float(np.clip(max(tops), *BAND_TOPS))
+
+    def _write_notes(self) -> None:
+        notes, (low, high) = self.data.notes, self.spectrogram.band
+        seconds = self.windowing.frames * self.spectrogram.frame_seconds
+        slowed = f", in sound that is slowed {self.expansion} times" if self.expansion > 1 else ""
+        notes.append(f"Windows of {seconds:.2f} s, from {low:.0f} to {high:.0f} Hz{slowed}.")
+        if short := [each.sound.path for each in self.recordings if each.sound.seconds < seconds]:
+            notes.append(f"Shorter than a window, and padded with silence: {listing(short, 10)}.")
+        if self.data.group_by != "file" and any(recording.clip_folder for recording in self.recordings):
+            notes.append("Each folder within a class's folder is one group; --group file splits them.")
+
+    def fit(self, preset: SoundPreset, segments: Sequence[Segment], rng: np.random.Generator) -> SoundFit:
+        if self.detector and all(segment.labels for segment in segments):
+            raise InputError("all the background was held out for testing; give several background files")
+        bounds: dict[str, tuple[float, float]] = {}
+        for segment in segments:
+            call, scale = segment.info.call, segment.info.expansion / self.expansion
+            if call and call.low is not None and call.high is not None:
+                low, high = bounds.get(call.label, (np.inf, 0.0))
+                bounds[call.label] = min(low, scale * call.low), max(high, scale * call.high)
+        return SoundFit(self.spectrogram, self.detector, bounds)
+
+    def assess(
+        self, scanner: SoundScanner, stream: Stream, test: Sequence[Segment]
+    ) -> detection.Counts | None:
+        """Scan the files that lie wholly in `test`, and compare the events with their marks."""
+        if not self.detector:
+            return None
+        learnt_from = {segment.path for segment in set(self.data.segments) - set(test)}
+        paths = {segment.path for segment in test} - learnt_from
+        counts = []
+        for recording in progress([each for each in self.recordings if each.sound.path in paths], "scanning"):
+            path = recording.sound.path
+            events = ScannedFile(scanner, path, stream(scanner.scan(path))).events()
+            counts.append(detection.count_events(events, recording, scanner.classes))
+        return detection.add_counts(counts)
+
+    def summarise(self, assessed: Sequence[detection.Counts]) -> dict[str, Table]:
+        counts = detection.add_counts(assessed)
+        if not counts:
+            return {}
+        overall = detection.figures(detection.overall(counts))
+        return {
+            "detections": [{"class": name, **detection.figures(part)} for name, part in counts.items()],
+            "extra": [{name: value for name, value in overall.items() if value is not None}],
+        }

@@ -1,0 +1,87 @@
+"""Recordings and the calls marked in them, whichever kind of file the marks came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from fsconv.data.errors import InputError
+from fsconv.data.labels import NO_CALL, ClassNames, same_class
+from fsconv.data.omissions import Omission
+from fsconv.fields.sound.locate import Locator
+from fsconv.fields.sound.sound import Sound
+
+OVERRUN = 0.05  # seconds by which a mark may pass the end of its file: editors round, and decoders differ
+
+
+@dataclass(frozen=True)
+class Call:
+    """A label from `start` to `end` seconds into its file, and from `low` to `high` Hz where known."""
+
+    label: str
+    start: float
+    end: float
+    low: float | None = field(default=None, compare=False)
+    high: float | None = field(default=None, compare=False)
+    timed: bool = field(default=True, compare=False)  # False: somewhere in the file
+    columns: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+
+@dataclass
+class Recording:
+    sound: Sound
+    group: str
+    calls: list[Call] = field(default_factory=list)
+    complete: bool = False  # every call is marked, so the rest is background
+    unusable: list[Call] = field(default_factory=list)  # marks that are neither a call nor background
+    quiet_seconds: float = 0.0  # marked as holding no call
+    clip_folder: Path | None = None  # a folder within its class's, taken to hold clips of one recording
+
+
+class Survey:
+    """Collects marks by recording. `sounds` lists the files that a table may mean by a bare name."""
+
+    def __init__(self, sounds: Callable[[], Iterable[Path]]) -> None:
+        self.recordings: dict[Path, Recording] = {}
+        self.tables: list[Path] = []
+        self.omissions: list[Omission] = []
+        self._sounds = sounds
+        self._classes = ClassNames()
+        self._seen: set[tuple[Path, Call]] = set()
+
+    @cached_property
+    def locator(self) -> Locator:
+        return Locator(self._sounds())
+
+    def recording(self, path: Path) -> Recording:
+        """The one record of that file, under whichever path it is reached."""
+        real = path.resolve()
+        if real not in self.recordings:
+            self.recordings[real] = Recording(Sound.open(path), group=str(path))
+        return self.recordings[real]
+
+    def mark(self, recording: Recording, call: Call) -> None:
+        """Add a call, once: Raven lists a selection again for each view and channel."""
+        sound = recording.sound
+        if call.start < 0 or call.end < call.start:
+            raise InputError(f"the times {call.start:g} to {call.end:g} s must run forward from 0 or later")
+        is_past_end = call.start > sound.seconds or call.end > sound.seconds + OVERRUN
+        if is_past_end and not sound.lost_end:
+            times = f"{call.start:g} to {call.end:g} s"
+            raise InputError(f"{times} runs past the end of {sound.path} ({sound.seconds:g} s)")
+        call = replace(call, label=self._classes.of(call.label) or "")
+        if (sound.path, call) in self._seen:
+            return
+        self._seen.add((sound.path, call))
+        if same_class(call.label, NO_CALL):
+            recording.quiet_seconds += call.end - call.start
+        elif is_past_end or not call.label:
+            recording.unusable.append(call)
+        else:
+            recording.calls.append(call)
+
+    def mark_file(self, recording: Recording, label: str, columns: Mapping[str, str] | None = None) -> None:
+        """Add a label that has no times."""
+        self.mark(recording, Call(label, 0.0, recording.sound.seconds, timed=False, columns=columns or {}))
