@@ -1,8 +1,12 @@
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from fsconv.models.wide import fft, fft_conv_relu_pool
 
@@ -119,3 +123,35 @@ def test_a_gradient_penalty_has_the_direct_layers_gradients(images, response):
         return slopes, torch.autograd.grad(loss + sum(slope.square().sum() for slope in slopes), tensors)
 
     torch.testing.assert_close(penalised(fft_conv_relu_pool), penalised(direct))
+
+
+@pytest.mark.parametrize("saving", ["plain", "checkpoint", "copies"])
+def test_the_output_may_be_changed_in_place(saving):
+    tensors = problem(2, 2, 3, (2, 2), (6, 7))
+
+    def shifted(layer):
+        def call(*arguments):
+            return layer(*arguments).sub_(1).square()
+
+        if saving == "checkpoint":
+            return with_gradients(partial(checkpoint, call, use_reentrant=False), tensors, 1)
+        with torch.autograd.graph.save_on_cpu() if saving == "copies" else nullcontext():
+            return with_gradients(call, tensors, 1)
+
+    torch.testing.assert_close(shifted(fft_conv_relu_pool), shifted(direct))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("pixel", [(0, 0), (7, 5), (13, 15)])
+def test_a_pixel_that_is_not_finite_reaches_only_the_outputs_that_cover_it(value, pixel):
+    input, weight, bias = problem(2, 3, 4, (3, 4), (12, 13))
+
+    def results(layer, value):
+        spoilt = input.detach().clone()
+        spoilt[1, 2][pixel] = value
+        with torch.no_grad():
+            inferred = layer(spoilt, weight, bias, 3)
+        output = layer(spoilt.requires_grad_(), weight, bias, 3)
+        return inferred, output, torch.autograd.grad(output.nan_to_num().sum(), spoilt)
+
+    torch.testing.assert_close(results(fft_conv_relu_pool, value), results(direct, torch.nan), equal_nan=True)

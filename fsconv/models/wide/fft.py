@@ -161,19 +161,31 @@ def _differentiable_gradients(
     )
 
 
+def _nan_where_covered(marked: Tensor, kernel_size: torch.Size, pool: int) -> Tensor:
+    """(N, 1, *output size): NaN for each output that depends on a pixel in `marked` (N, C, H, W), else 0."""
+    height, width = (side + pool - 1 for side in kernel_size)
+    covered = marked.any(1, keepdim=True).unfold(2, height, pool).any(-1).unfold(3, width, pool).any(-1)
+    return torch.where(covered, torch.nan, 0.0)
+
+
 class _FftConvReluPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, pool: int) -> Tensor:
         output, positions = _forward(input, weight, bias, pool, keep_positions=True)
-        ctx.save_for_backward(input, weight, output, positions)
+        assert positions is not None
+        # The output is not saved, since the caller may change it in place. A negative position, which is
+        # the complement of the true one, records that ReLU blocked the window.
+        ctx.save_for_backward(input, weight, torch.where(output == 0, ~positions, positions))
         ctx.pool, ctx.bias_size = pool, bias.shape
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, output, positions = ctx.saved_tensors
+        input, weight, positions = ctx.saved_tensors
         tiling = _choose_tiling(input, weight, ctx.pool)
-        gradient = gradient.where(output > 0, 0)
+        is_blocked = positions < 0
+        gradient = gradient.masked_fill(is_blocked, 0)
+        positions = torch.where(is_blocked, ~positions, positions)
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         if torch.is_grad_enabled():  # create_graph=True
             return *_differentiable_gradients(tiling, gradient, positions, input, weight, ctx.bias_size), None
@@ -189,7 +201,8 @@ class _FftConvReluPool(torch.autograd.Function):
 def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -> Tensor:
     """`F.max_pool2d(F.relu(F.conv2d(input, weight) + bias), pool)`, without the full response maps.
 
-    Half-precision tensors are computed in float32. A NaN or an infinity spoils its whole image.
+    Half-precision tensors are computed in float32. A NaN or an infinity in the input gives NaN in the
+    outputs whose kernels cover it, and in no others.
 
     Args:
         input: (N, C, H, W).
@@ -218,6 +231,14 @@ def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -
     result_type = torch.promote_types(input.dtype, weight.dtype)
     working_type = torch.promote_types(result_type, torch.float32)
     input, weight, bias = (tensor.to(working_type).contiguous() for tensor in (input, weight, bias))
+    # The transform would spread one NaN over its whole image. Only on the CPU is it free to look first.
+    is_finite = None if input.is_cpu and input.sum().isfinite() else input.isfinite()
+    if is_finite is not None:
+        input = input.where(is_finite, 0)
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or bias.requires_grad):
-        return _FftConvReluPool.apply(input, weight, bias, pool).to(result_type)
-    return _forward(input, weight, bias, pool, keep_positions=False)[0].to(result_type)
+        output = _FftConvReluPool.apply(input, weight, bias, pool)
+    else:
+        output, _ = _forward(input, weight, bias, pool, keep_positions=False)
+    if is_finite is not None:
+        output = output + _nan_where_covered(~is_finite, weight.shape[2:], pool)
+    return output.to(result_type)
