@@ -83,11 +83,43 @@ def saved_tensor_hooks_possible() -> bool:
     return not TESTED or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def saved_tensor_hooks() -> object:
+    """A value that stays equal only while the same hooks pack what autograd saves. None if there are none."""
+    if TESTED:
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in force"):
+            return None
+    except RuntimeError:
+        return object()
+
+
 def current_stream(device: int) -> int:
     """The driver's handle of a GPU's current stream. The public way takes longer than a launch."""
     if TESTED:
         return torch._C._cuda_getCurrentRawStream(device)
     return torch.cuda.current_stream(device).cuda_stream
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """The values inside nested tuples, lists and dicts, and inside the containers that torch was told of."""
+    if TESTED:
+        return torch.utils._pytree.tree_leaves(tree)
+    if not isinstance(tree, (tuple, list, dict)):
+        return [tree]
+    branches = tree.values() if isinstance(tree, dict) else tree
+    return [leaf for branch in branches for leaf in tree_leaves(branch)]
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless a scalar is True, without waiting for its device.
+
+    The public way waits, and cannot be recorded in a graph. So it serves only once the private name is gone.
+    """
+    if hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
 
 
 # The rest is for callers that have checked TESTED.

@@ -13,10 +13,10 @@ from code_bases import GROUPS, Subject
 from report import Row, milliseconds, number, speed_up
 from timing import time_call, time_in_turns
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 import fsconv
 from cpu_tables import Run
+from fsconv.torch_internals import tree_leaves
 
 FOLDER_VARIABLE = "FSCONV_CODE_BASES"
 LEARNING_RATE = 1e-4

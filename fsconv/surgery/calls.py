@@ -1,14 +1,19 @@
 """Calls of torch's convolution functions: catching them, and reading their arguments."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fsconv.functional import CONV, CONV_TRANSPOSE, STOCK_CONV, STOCK_TRANSPOSE
 from fsconv.shape import Ints, per_axis
+from fsconv.torch_internals import saved_tensor_hooks
 
 SHAPED_FUNCTION: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
     **{STOCK_CONV[rank]: CONV[rank] for rank in CONV},
@@ -30,6 +35,32 @@ class Interception(TorchFunctionMode):
         if func in SHAPED_FUNCTION:
             return self.handler(func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
+
+
+def interception_in_forward(handler: Callable[..., Tensor]) -> Interception:
+    """An interception for one call of a module. It leaves the convolutions of a checkpoint inside to torch.
+
+    The backward pass runs those again, outside the module's call, and they must save the same tensors then.
+    """
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return Interception(handler)
+    hooks_outside = saved_tensor_hooks()
+
+    def unless_checkpointed(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if saved_tensor_hooks() != hooks_outside:
+            return function(*args, **kwargs)
+        return handler(function, *args, **kwargs)
+
+    return Interception(unless_checkpointed)
+
+
+class PatchedForward(partial[Any]):
+    """`partial(function, module)` as a module's `forward`. Exporters and trainers read its argument names."""
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        (module,) = self.args
+        return inspect.signature(MethodType(type(module).forward, module))
 
 
 class CallOptions(NamedTuple):
@@ -61,10 +92,15 @@ class Operand(NamedTuple):
     def of(cls, tensor: Tensor) -> "Operand":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 
-    def random(self, generator: torch.Generator) -> Tensor:
-        """A tensor like it, with random values."""
+    def random(self, generator: torch.Generator, mask: np.ndarray | None = None) -> Tensor:
+        """A tensor like it, with random values. They are 0 where `mask`, over the last axes, is False."""
         span = 1 + sum((side - 1) * stride for side, stride in zip(self.size, self.strides, strict=True))
         values = torch.rand(span, generator=generator, device=self.device).sub_(0.5).to(self.dtype)
+        if mask is not None:
+            # An expanded axis repeats its first entry, and torch refuses to write to the repeats.
+            distinct = [side if stride else 1 for side, stride in zip(self.size, self.strides, strict=True)]
+            first_entries = mask[tuple(slice(side) for side in distinct[-mask.ndim :])]
+            values.as_strided(distinct, self.strides).mul_(values.new_tensor(first_entries))
         return values.as_strided(self.size, self.strides).detach()
 
 

@@ -20,6 +20,7 @@ from fsconv.surgery.timing import MIN_GAIN, LayerTimer
 from fsconv.surgery.watch import Site, SiteKey, watch
 
 _NOT_CALLED = "it is not called on the example"
+_ZEROS_ADVICE = "; its zeros become holes with zeros=True"
 
 
 class Decision(NamedTuple):
@@ -91,7 +92,7 @@ def _decide_layer(
         reason = "named in shapes"
     elif live.all():
         if nonzero.any() and not nonzero.all():
-            reason += "; its zeros become holes with zeros=True"
+            reason += _ZEROS_ADVICE
         raise Unconvertible(reason)
     shape = _shape_of(live)
 
@@ -180,6 +181,8 @@ def _reconsider(alone: Decision, site: Site | None, is_named: bool, timer: Layer
             route.use = KernelUse(inference=False, training=False)
         return Decision(module, replace(plan, action="leave", reason=_NOT_CALLED), route)
     if route is None and replacement is None:
+        if site.live.all() and _ZEROS_ADVICE in plan.reason:
+            site = replace(site, source=site.source + _ZEROS_ADVICE)
         return _decide_watched(plan.name, SiteKey(module, None), site, timer)
     if route is None:
         return alone
@@ -190,6 +193,10 @@ def _decide_watched(name: str, key: SiteKey, site: Site, timer: LayerTimer) -> D
     module = key.module
     try:
         _check_convertible(module)
+        if not all(
+            call.weight.dtype.is_floating_point or call.weight.dtype.is_complex for call in site.calls
+        ):
+            raise Unconvertible("it convolves integers")
         shape = _shape_of(site.live)
     except Unconvertible as error:
         return Decision(module, LayerPlan(name, "leave", str(error)))
@@ -222,8 +229,11 @@ def _timed(decision: Decision, route: Route, site: Site, timer: LayerTimer, is_r
         return decision._replace(plan=plan)
 
     route.use = verdict.use
+    if site.is_checkpointed:
+        route.use = route.use._replace(training=False)
+        plan = replace(plan, reason=f"{plan.reason}; a checkpoint inside it trains on torch's kernels")
     reason = plan.reason
-    if route.holes_get_gradients and not route.is_plain:
+    if route.use.training and route.holes_get_gradients and not route.is_plain:
         reason += "; its holes keep their gradients"
     if route.use.inference and route.use.training:
         return decision._replace(plan=replace(plan, reason=f"{reason}; faster"))

@@ -22,8 +22,16 @@ from fsconv.conv_params import conv_params
 from fsconv.functional import is_channels_last
 from fsconv.shape import Shape
 from fsconv.surgery.calls import CallOptions
+from fsconv.torch_internals import is_transformed
 
 _box = lru_cache(maxsize=256)(Shape.box)
+
+
+def can_add_dense_weight_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """False under `torch.func`, and for complex numbers, which torch's weight gradient does not take."""
+    if weight.is_complex():
+        return False
+    return torch.compiler.is_compiling() or not is_transformed(input, weight, bias)
 
 
 def add_dense_weight_gradient(
@@ -84,7 +92,7 @@ class _DenseWeightGradient(torch.autograd.Function):
 
         grad_input: Tensor | None = None
         grad_bias: Tensor | None
-        if ctx.on_our_kernels and not torch.is_grad_enabled() and not input.is_complex():
+        if ctx.on_our_kernels and not torch.is_grad_enabled():
             grad_weight, grad_bias = _our_gradients(grad, input, weight, ctx.options)
         else:
             grad_input, grad_weight = _stock_gradients(grad, input, weight, ctx.options)

@@ -6,6 +6,7 @@ and the weight that reaches the convolution is recorded.
 
 import inspect
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from fsconv.surgery import layers
 from fsconv.surgery.calls import CallOptions, Interception, read_options
 from fsconv.surgery.masks import lookup, used_taps
 from fsconv.surgery.route import routes_of, uninstall
+from fsconv.surgery.saved import SavedTensors
 
 
 class _Trial(NamedTuple):
@@ -146,16 +148,19 @@ def _probe(layer: Any) -> Findings:
     computes_weight = not any(isinstance(call.weight, nn.Parameter) for call in run.calls)
     ever_used = run.used_taps()
     direct = run.direct
+    starts_at_zero = is_zero_under_holes(parameters, ~ever_used)
 
     # With random ones.
     patterns: list[Tensor] = []
     acts_as_stock = True
     holes_get_gradients = False
+    saved = SavedTensors()
     for trial in TRIALS:
         if ever_used.all() and not acts_as_stock:
             break
         randomise(parameters, trial.scale)
-        run = _run(layer.train(trial.training), input)
+        with saved:
+            run = _run(layer.train(trial.training), input)
         if trial is TRIALS[-1] and not all(_is_in_range(call.weight) for call in run.calls):
             acts_as_stock = False
             continue
@@ -168,8 +173,17 @@ def _probe(layer: Any) -> Findings:
 
     zeros_stay = all(torch.equal(pattern, patterns[0]) for pattern in patterns[1:])
     live, source, mask_names = _explain(layer, masks, ever_used, zeros_stay)
+    if not any(name in masks for name in mask_names):
+        # Such holes cannot be followed, and if they open over zeros the weight does not show it.
+        holes_get_gradients |= saved.has_read_a_mask() or starts_at_zero
     pattern = patterns[0] if acts_as_stock and zeros_stay else None
     return Findings(live, weight, source, mask_names, pattern, direct, computes_weight, holes_get_gradients)
+
+
+def is_zero_under_holes(parameters: Sequence[Tensor], holes: np.ndarray) -> bool:
+    """Whether a parameter of the holes' kernel size is itself zero in all of them."""
+    kernels = [parameter for parameter in parameters if parameter.shape[2:] == holes.shape]
+    return any(not used_taps(kernel, holes.shape)[holes].any() for kernel in kernels)
 
 
 def _is_in_range(weight: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """What a converted layer runs: its own code, with the dense convolution swapped for the shaped one.
 
-Pickled models name `Route`, its methods and attributes, and `_after_loading`, so those keep their names.
+Pickled models name `Route`, its methods and attributes, `KernelUse`, `PatchedForward` and `_after_loading`,
+so those keep their names.
 """
 
 import math
@@ -17,10 +18,10 @@ from torch import Tensor, nn
 from fsconv.functional import STOCK_CONV, is_channels_last
 from fsconv.shape import MAX_TAPS, Shape
 from fsconv.surgery import masks as mask_tools
-from fsconv.surgery.calls import SHAPED_FUNCTION, Interception, read_options
-from fsconv.surgery.hole_gradient import add_dense_weight_gradient
+from fsconv.surgery.calls import SHAPED_FUNCTION, PatchedForward, interception_in_forward, read_options
+from fsconv.surgery.hole_gradient import add_dense_weight_gradient, can_add_dense_weight_gradient
 from fsconv.surgery.masks import MaskSnapshot, lookup, used_taps, used_taps_on_device
-from fsconv.torch_internals import is_transformed, needs_stock_ops
+from fsconv.torch_internals import assert_on_device, is_transformed, needs_stock_ops
 
 FORMAT_VERSION = 2  # of a pickled Route; version 1 has no entry for it
 
@@ -31,7 +32,7 @@ _HOLES_OPENED = "the holes of a converted layer are no longer empty; call fsconv
 class KernelUse(NamedTuple):
     """When a route runs our kernels and not torch's. This decides its speed, and never what it computes."""
 
-    inference: bool = True  # in calls without gradients
+    inference: bool = True  # in calls that give the weight no gradient
     training: bool = True
     weight_gradient: bool | None = None  # None if it was not timed
     timed_on: tuple[str, torch.dtype] | None = None  # the device's type, and the dtype that was computed in
@@ -119,15 +120,16 @@ class Route:
         return self.convolve(stock, input, weight, bias, layer.stride, padding, layer.dilation, layer.groups)
 
     def forward(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not any(route._is_on() for route in (self, *self.siblings)):
+        may_train = torch.is_grad_enabled()
+        if not any(route._is_on(False) or route._is_on(may_train) for route in (self, *self.siblings)):
             return type(layer).forward(layer, *args, **kwargs)
-        with Interception(self.convolve):
+        with interception_in_forward(self.convolve):
             return type(layer).forward(layer, *args, **kwargs)
 
     def replicate(self) -> nn.Module:
         """nn.DataParallel copies attributes as they are, which would leave `forward` tied to the original."""
         replica = type(self.layer)._replicate_for_data_parallel(self.layer)
-        replica.forward = partial(self.forward, replica)
+        replica.forward = PatchedForward(self.forward, replica)
         return replica
 
     # One convolution
@@ -146,12 +148,13 @@ class Route:
             if sibling._takes(weight):
                 return sibling.convolve(stock, input, weight, bias, *args, **kwargs)
         shape = None
-        if self._is_on() and not needs_stock_ops(input, weight, bias) and self._takes(weight):
+        is_on = self._takes(weight) and self._is_on(torch.is_grad_enabled() and weight.requires_grad)
+        if is_on and not needs_stock_ops(input, weight, bias):
             shape = self._box_for(input, weight) if self.is_plain else self._shape_for(weight)
         if shape is None:
             return stock(input, weight, bias, *args, **kwargs)
         dense_gradient = self._needs_dense_gradient(shape, weight)
-        if dense_gradient and not torch.compiler.is_compiling() and is_transformed(input, weight, bias):
+        if dense_gradient and not can_add_dense_weight_gradient(input, weight, bias):
             return stock(input, weight, bias, *args, **kwargs)
 
         source = weight.detach() if dense_gradient else weight
@@ -179,8 +182,8 @@ class Route:
             return None
         return self.shape
 
-    def _is_on(self) -> bool:
-        return self.use.training if torch.is_grad_enabled() else self.use.inference
+    def _is_on(self, weight_learns: bool) -> bool:
+        return self.use.training if weight_learns else self.use.inference
 
     def _takes(self, weight: Any) -> bool:
         if not isinstance(weight, Tensor):
@@ -316,7 +319,7 @@ class Route:
 
     def _assert_on_device(self, shape: Shape, weight: Tensor, live_weight: Tensor) -> bool:
         for condition in self._conditions(shape, weight, live_weight):
-            torch._assert_async(condition, _HOLES_OPENED)
+            assert_on_device(condition, _HOLES_OPENED)
         return True
 
     def _conditions(self, shape: Shape, weight: Tensor, live_weight: Tensor) -> list[Tensor]:
@@ -356,7 +359,7 @@ def install(routes: Sequence[Route]) -> None:
     if route.direct:
         layer._conv_forward = route.conv_forward
     else:
-        layer.forward = partial(route.forward, layer)
+        layer.forward = PatchedForward(route.forward, layer)
         layer._replicate_for_data_parallel = route.replicate
 
 

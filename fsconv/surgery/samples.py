@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from fsconv.shape import Ints, per_axis
 from fsconv.shaping import Correlation, categorical_correlation, correlation
 from fsconv.shaping.correlations import MAX_CATEGORIES
 from fsconv.surgery.trace import Visit, input_of, trace
+from fsconv.torch_internals import tree_leaves
 
 _BATCH = 16
 _MAX_SUMS = 2**21  # lags times channels, up to which the radius is chosen freely

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fsconv.modules import ShapedLayer
 from fsconv.shape import Ints, per_axis
 from fsconv.surgery.layers import FUSED
+from fsconv.torch_internals import tree_leaves
 
 # A map that changes size by less than this was padded or cropped, and not resampled.
 _RESAMPLED = 1.75

@@ -6,7 +6,7 @@ parameters behind them were drawn afresh.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,12 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fsconv import torch_internals
 from fsconv.state import ShapeMixin
 from fsconv.surgery import layers, probe
 from fsconv.surgery.calls import CallOptions, Interception, Operand, read_options
 from fsconv.surgery.masks import is_plain, used_taps
 from fsconv.surgery.route import uninstall
 from fsconv.surgery.sandbox import call_with_example, python_modules, sandbox
+from fsconv.surgery.saved import SavedTensors
+from fsconv.torch_internals import saved_tensor_hooks
 
 
 class Call(NamedTuple):
@@ -50,7 +53,14 @@ class Site:
     direct: bool = True
     computes_weight: bool = True
     holes_get_gradients: bool = False
+    is_checkpointed: bool = False  # a checkpoint repeats a call outside the module, where no route sees it
     other_operations: int = 0  # the calls of torch's functions in one call of the module
+
+
+class _Running(NamedTuple):
+    module: nn.Module
+    method: str
+    hooks: object  # those that packed autograd's saved tensors when the method was called
 
 
 class _Sighting(NamedTuple):
@@ -60,6 +70,7 @@ class _Sighting(NamedTuple):
     used: np.ndarray  # the taps that were not zero at the time of the call
     is_finite: bool
     direct: bool
+    is_checkpointed: bool
     enclosing: tuple[nn.Module, ...]  # the running modules, outermost first
 
 
@@ -75,6 +86,9 @@ def watch(model: nn.Module, example: Any) -> dict[SiteKey, Site]:
             site.calls.append(seen.call)
             site.direct &= seen.direct
             site.computes_weight &= not isinstance(seen.weight, nn.Parameter)
+            site.is_checkpointed |= seen.is_checkpointed
+            if not seen.used.all():
+                site.source = "no tap is zero in all of its calls"  # unless `_find_holes` says otherwise
             site.other_operations = watcher.operations.get(seen.key.module, 0)
         with_zeros = {key: site for key, site in sites.items() if not site.live.all()}
         if with_zeros:
@@ -90,10 +104,11 @@ class _Watcher(Interception):
         self.model = model
         self.example = example
         self.operations: dict[nn.Module, int] = {}
-        self.unpacked: list[Tensor] = []  # what autograd has read of the tensors that it saved
+        self.saved = SavedTensors(limit=0)
+        self.sees_saved = True
         self.operands: set[int] = set()  # the ids of all that torch's functions were given
         self._operation_count = 0
-        self._running: list[tuple[nn.Module, str]] = []
+        self._running: list[_Running] = []
         self._sightings: list[_Sighting] = []
         self._returns_noise = False
         for module in python_modules(model):
@@ -108,9 +123,17 @@ class _Watcher(Interception):
 
     def run(self, returns_noise: bool = False) -> list[_Sighting]:
         """With `returns_noise` no convolution is computed, so that random weights cannot overflow."""
-        self._sightings = []
         self._returns_noise = returns_noise
-        with torch.autograd.graph.saved_tensors_hooks(_pack, self._unpack), self:
+        if self.sees_saved:
+            with suppress(RuntimeError):
+                return self._run_once()
+            # A model that takes a gradient in its forward needs what it saves, or refuses our hooks.
+            self.sees_saved = False
+        return self._run_once()
+
+    def _run_once(self) -> list[_Sighting]:
+        self._sightings = []
+        with self.saved if self.sees_saved else nullcontext(), self:
             call_with_example(self.model, self.example)
         return self._sightings
 
@@ -119,16 +142,12 @@ class _Watcher(Interception):
         self.operands.update(map(id, (*args, *(kwargs or {}).values())))
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _unpack(self, tensor: Tensor) -> Tensor:
-        self.unpacked.append(tensor)
-        return tensor
-
     def _track(self, module: nn.Module, name: str) -> None:
         """Wraps a method. Hooks would miss a parent that calls `layer.forward` itself."""
         method = getattr(module, name)
 
         def tracked(*args: Any, **kwargs: Any) -> Any:
-            self._running.append((module, name))
+            self._running.append(_Running(module, name, saved_tensor_hooks()))
             count_before = self._operation_count
             try:
                 return method(*args, **kwargs)
@@ -153,6 +172,7 @@ class _Watcher(Interception):
         device = input.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         bias_operand = None if bias is None else Operand.of(bias)
+        innermost = self._running[-1]
         self._sightings.append(
             _Sighting(
                 key,
@@ -160,8 +180,9 @@ class _Watcher(Interception):
                 weight,
                 used=used_taps(weight, weight.shape[2:]),
                 is_finite=bool(weight.isfinite().all()),
-                direct=self._running[-1][1] == "_conv_forward",
-                enclosing=tuple(module for module, _ in self._running),
+                direct=innermost.method == "_conv_forward",
+                is_checkpointed=torch_internals.TESTED and innermost.hooks != saved_tensor_hooks(),
+                enclosing=tuple(running.module for running in self._running),
             )
         )
         return output
@@ -170,7 +191,7 @@ class _Watcher(Interception):
         """None for the calls that conversion cannot take."""
         if not self._running or not all(_is_ordinary(tensor) for tensor in (input, weight)):
             return None
-        module: Any = self._running[-1][0]
+        module: Any = self._running[-1].module
         if isinstance(module, ShapeMixin):
             return None
         if layers.is_stock_conv(module):
@@ -183,16 +204,17 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return is_plain(tensor) and not (is_wrapped or tensor.is_meta) and tensor.numel() > 0
 
 
-def _pack(tensor: Tensor) -> Tensor:
-    """Detached, since a tensor that its own node holds is never freed. `requires_grad` stays readable."""
-    return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
 def _find_holes(watcher: _Watcher, sites: dict[SiteKey, Site], sightings: list[_Sighting]) -> None:
     """Keeps as holes only the zeros that survive random parameters, and finds what makes them."""
     by_site = _group(sightings, sites)
     candidates = {key: _candidates(by_site[key][0], watcher.operands) for key in sites}
     parameters = _parameters_behind(watcher.model, by_site)
+    weights = [seen.weight for group in by_site.values() for seen in group]
+    watcher.saved.limit = max(watcher.saved.limit, *(tensor.numel() for tensor in (*weights, *parameters)))
+    starts_at_zero = {
+        key: probe.is_zero_under_holes(_leaves(by_site[key][0].weight), ~site.live)
+        for key, site in sites.items()
+    }
     tried: set[SiteKey] = set()
     paths: dict[SiteKey, _Path] = {}
     failure = ""
@@ -221,7 +243,7 @@ def _find_holes(watcher: _Watcher, sites: dict[SiteKey, Site], sightings: list[_
         elif _is_ambiguous(key, site, sightings):
             _drop_holes(site, "its mask is not used, since a module inside it has a weight of the same size")
         else:
-            _explain(key, site, candidates[key], paths[key])
+            _explain(key, site, candidates[key], paths[key], starts_at_zero[key])
 
 
 def _group(sightings: list[_Sighting], sites: dict[SiteKey, Site]) -> dict[SiteKey, list[_Sighting]]:
@@ -284,7 +306,7 @@ class _Path(NamedTuple):
 
     has_parameters: bool
     holes_get_gradients: bool
-    has_mask: bool  # a constant tensor with zeros takes part
+    has_mask: bool  # a constant tensor with zeros takes part, or may
 
 
 def _trace_holes(watcher: _Watcher, sightings: list[_Sighting], live: np.ndarray) -> _Path:
@@ -294,13 +316,12 @@ def _trace_holes(watcher: _Watcher, sightings: list[_Sighting], live: np.ndarray
     if live.all() or not all(weight.requires_grad for weight in weights):
         return _Path(bool(leaves), holes_get_gradients=True, has_mask=False)
     at_holes = [(1 + torch.rand_like(weight)) * weight.new_tensor(~live) for weight in weights]
-    watcher.unpacked.clear()
+    watcher.saved.read.clear()
     try:
         gradients = torch.autograd.grad(weights, leaves, at_holes, retain_graph=True, materialize_grads=True)
     except RuntimeError:  # part of the path has no derivative, or a reentrant checkpoint
         return _Path(True, holes_get_gradients=True, has_mask=False)
-    constants = [tensor for tensor in watcher.unpacked if not tensor.requires_grad]
-    has_mask = any(tensor.dtype == torch.bool or not tensor.all() for tensor in constants)
+    has_mask = watcher.saved.has_read_a_mask() or not watcher.sees_saved
     return _Path(True, any(bool(gradient.any()) for gradient in gradients), has_mask)
 
 
@@ -332,6 +353,7 @@ def _explain(
     site: Site,
     candidates: list[tuple[nn.Module, dict[str, Tensor]]],
     path: _Path,
+    starts_at_zero: bool,
 ) -> None:
     """Notes on the site what makes its holes, and whether they can learn."""
     site.holes_get_gradients = path.holes_get_gradients
@@ -349,8 +371,8 @@ def _explain(
         _drop_holes(site, "its zeros may depend on the input")
         return
     site.source = "zeroed in each call"
-    # A mask that no module holds cannot be followed. It may open, so its holes must keep their gradients.
-    site.holes_get_gradients |= path.has_mask
+    # Holes that no named mask makes cannot be followed. If they open over zeros, the weight doesn't show it.
+    site.holes_get_gradients |= path.has_mask or starts_at_zero
 
 
 def _drop_holes(site: Site, reason: str) -> None:

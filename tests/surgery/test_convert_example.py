@@ -1,10 +1,12 @@
 """`convert` with an example finds masks wherever they are applied, and timing decides only speed."""
 
 import copy
+import inspect
 import itertools
 import pickle
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fsconv
-from fsconv import Shape, convert, converted_layers, plan_conversion, to_dense
+from fsconv import Shape, convert, converted_layers, plan_conversion, to_dense, torch_internals
 from fsconv.backends import explain
 from fsconv.surgery import masks, timing
 
@@ -204,8 +206,19 @@ def test_taps_regrown_in_a_mask_that_no_module_holds_learn_from_zero():
     assert converted_layers(model) == {}
 
 
-def test_a_convolution_that_a_checkpoint_repeats_outside_its_module():
-    assert_learn_alike(*twins(Checkpointed))
+@pytest.mark.parametrize("tested_torch", [True, False])
+def test_a_convolution_that_a_checkpoint_repeats_outside_its_module(tested_torch, monkeypatch):
+    monkeypatch.setattr(torch_internals, "TESTED", tested_torch)
+    assert_learn_alike(*twins(lambda: nn.Sequential(nn.Conv2d(3, 3, 1), Checkpointed())))
+
+
+def test_a_checkpoint_around_a_module_repeats_it_on_our_kernels():
+    model, stock = twins(Builder)
+    with fsconv.backends.cpu.record_kernels() as kernels:
+        for net in (model, stock):
+            checkpoint(net, X, use_reentrant=False).mean().backward()
+    assert [name for name, _ in kernels] == ["forward", "forward", "weight_grad"]
+    assert_close(model.weight.grad, stock.weight.grad)
 
 
 class TrainingOnly(Builder):
@@ -477,3 +490,131 @@ def test_a_box_named_in_shapes_converts(compact):
     assert isinstance(model[0], fsconv.Conv2d) == compact
     assert converted_layers(model) == {"0": (Shape.box((5, 5)), True, True)}
     assert_close(train(model), train(stock))
+
+
+class BlursAndCounts(Builder):
+    """It has an expanded weight, and one of integers."""
+
+    def forward(self, x):
+        kernel = self.build()[:1, :1].expand(3, 1, 5, 5)
+        neighbours = F.conv2d((x > 0).long(), torch.ones(1, 3, 3, 3, dtype=torch.long), padding=1)
+        return F.conv2d(x, kernel, padding=2, groups=3) * neighbours / 9
+
+
+def test_expanded_weights_convert_and_integers_are_left():
+    model, stock = twins(BlursAndCounts)
+    assert [(entry.action, entry.reason) for entry in plan_conversion(stock, X)] == [
+        ("leave", "it convolves integers"),
+        ("convert", "masked by mask; faster"),
+    ]
+    assert_learn_alike(model, stock)
+
+
+@pytest.mark.parametrize("has_example", [False, True])
+def test_complex_weights_keep_the_gradients_of_their_holes(has_example):
+    x = X.cfloat()
+    stock = Wiping(3, 4, 5, dtype=torch.cfloat)
+    model = convert(copy.deepcopy(stock), example_input=x if has_example else None)
+    for net in (model, stock):
+        net(x).abs().mean().backward()
+    assert_close(model.weight.grad, stock.weight.grad)
+
+
+@pytest.mark.parametrize("inference", WAYS[:2])
+@pytest.mark.parametrize("style", [Builder, lambda: nn.Conv2d(3, 4, 3)])
+def test_a_frozen_layer_follows_the_timing_of_inference(style, inference, monkeypatch):
+    monkeypatch.setattr(timing, "measure", timer(inference, "fsconv" if inference == "torch" else "torch"))
+    model, _ = twins(style)
+    with fsconv.backends.cpu.record_kernels() as kernels:
+        model.requires_grad_(False)(X)
+    assert len(kernels) == (inference == "fsconv")
+
+
+def test_a_converted_module_keeps_the_names_of_its_arguments():
+    model, stock = twins(Builder)
+    assert inspect.signature(pickle.loads(pickle.dumps(model)).forward) == inspect.signature(stock.forward)
+    exported = torch.export.export(model, (X,), dynamic_shapes={"x": {0: torch.export.Dim("batch")}})
+    assert_close(exported.module()(X.repeat(2, 1, 1, 1)), stock(X.repeat(2, 1, 1, 1)))
+
+
+def widening(module, weight):
+    return weight.tril(module.reach)
+
+
+def hiding(module, weight):
+    return weight.masked_fill(module.hidden, 0)
+
+
+@pytest.mark.parametrize("is_layer", [False, True])
+@pytest.mark.parametrize("masking", [widening, hiding])
+def test_holes_that_no_mask_names_open_and_learn_from_zero(masking, is_layer):
+    class Opening(nn.Conv2d if is_layer else Builder):
+        reach = 0
+
+        def forward(self, x):
+            return F.conv2d(x, masking(self, self.weight), padding=2)
+
+    stock = Opening(3, 4, 5, bias=False) if is_layer else Opening()
+    stock.register_buffer("hidden", torch.ones(5, 5).triu(1).bool())
+    if masking is widening:
+        stock.weight.data.tril_()
+    model = convert(copy.deepcopy(stock), example_input=X)
+    assert [len(status.shape) for status in converted_layers(model).values()] == [15]
+    for net in (model, stock):
+        net.weight.data.tril_()
+        net.reach = 1
+        net.hidden.triu_(2)
+    assert_learn_alike(model, stock)
+
+
+class TwoMasks(Builder):
+    def forward(self, x):
+        return super().forward(x) + F.conv2d(x, self.weight * (1 - self.mask), padding=2)
+
+
+@pytest.mark.parametrize(
+    ("style", "reason"),
+    [
+        (TwoMasks, "no tap is zero in all of its calls; faster"),
+        (starts_with_zeros, "its zeros do not last; its zeros become holes with zeros=True; faster"),
+        (
+            Checkpointed,
+            "masked by mask; a checkpoint inside it trains on torch's kernels; faster in inference only",
+        ),
+    ],
+)
+def test_the_plan_says_what_limits_a_layer(style, reason):
+    assert [entry.reason for entry in plan_conversion(style(), X)] == [reason]
+
+
+def test_watching_keeps_no_feature_maps():
+    class Deep(Builder):
+        def forward(self, x):
+            maps = super().forward(x).tanh()
+            storage = weakref.ref(maps.untyped_storage())
+            maps = maps + 1
+            freed.append(storage() is None)
+            return maps
+
+    freed = []
+    model, _ = twins(Deep)
+    assert len(freed) > 1 and all(freed)
+    assert [status.shape for status in converted_layers(model).values()] == [SHAPE]
+
+
+class Force(Builder):
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(super().forward(x).tanh().mean(), x, create_graph=True)[0]
+
+
+class FunctionalForce(Builder):
+    def forward(self, x):
+        return torch.func.grad(lambda maps: maps.tanh().sum())(super().forward(x))
+
+
+@pytest.mark.parametrize("style", [Force, FunctionalForce])
+def test_a_model_that_takes_a_gradient_in_its_forward(style):
+    model, stock = twins(style)
+    assert [status.shape for status in converted_layers(model).values()] == [SHAPE]
+    assert_learn_alike(model, stock)
