@@ -9,10 +9,11 @@ class ChannelsLastNorm1d(nn.BatchNorm1d):
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.transpose(1, 2).flatten(0, 1)
-        if len(rows) > 1:
+        if not self.training or rows.shape[0] > 1:
             rows = super().forward(rows)
         else:  # one value has no variance, so it takes the running statistics
             rows = F.batch_norm(
                 rows, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
             )
-        return rows.unflatten(0, (len(input), -1)).transpose(1, 2)
+        # A trace would take `len(input)` for a constant.
+        return rows.view(input.shape[0], input.shape[2], input.shape[1]).transpose(1, 2)

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
+from fsconv.torch_internals import is_transformed, needs_stock_ops
+
 # Pixels in a tile. Each CPU thread wants its share in its own cache, and an accelerator wants few launches.
 _CPU_TILE = 1 << 17  # for each thread
 _ACCELERATOR_TILE = 1 << 25
@@ -231,14 +233,13 @@ def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -
     result_type = torch.promote_types(input.dtype, weight.dtype)
     working_type = torch.promote_types(result_type, torch.float32)
     input, weight, bias = (tensor.to(working_type).contiguous() for tensor in (input, weight, bias))
-    # The transform would spread one NaN over its whole image. Only on the CPU is it free to look first.
-    is_finite = None if input.is_cpu and input.sum().isfinite() else input.isfinite()
-    if is_finite is not None:
-        input = input.where(is_finite, 0)
+    if needs_stock_ops(input, weight, bias) or is_transformed(input, weight, bias):
+        # A trace would fix the number of tiles, and with it the batch size.
+        return F.max_pool2d(F.relu(F.conv2d(input, weight) + bias), pool).to(result_type)
+    is_finite = input.detach().isfinite()
+    input = input.where(is_finite, 0)  # the transform would spread one NaN over its whole image
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or bias.requires_grad):
         output = _FftConvReluPool.apply(input, weight, bias, pool)
     else:
         output, _ = _forward(input, weight, bias, pool, keep_positions=False)
-    if is_finite is not None:
-        output = output + _nan_where_covered(~is_finite, weight.shape[2:], pool)
-    return output.to(result_type)
+    return output.add_(_nan_where_covered(~is_finite, weight.shape[2:], pool)).to(result_type)
