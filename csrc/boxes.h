@@ -56,6 +56,8 @@ class BoxPartition {
   }
   BoxPartition(const View& maps, Index pixels, Index multiple = 1)
       : BoxPartition(box_of(maps), pixels, multiple) {}
+  // Into so many parts along each axis.
+  BoxPartition(const Box& box, const std::array<Index, 4>& parts) : box_(box), parts_(parts) {}
 
   Index count() const { return parts_[0] * parts_[1] * parts_[2] * parts_[3]; }
 
@@ -73,7 +75,7 @@ class BoxPartition {
 
  private:
   Box box_;
-  Index parts_[4];
+  std::array<Index, 4> parts_;
 };
 
 // The extent of the taps, and from that the box of inputs that a box of outputs reads.

@@ -8,6 +8,7 @@
 #include "dtypes.h"
 #include "problem.h"
 #include "simd.h"
+#include "transpose.h"
 
 FSCONV_TARGET_BEGIN
 
@@ -91,6 +92,22 @@ struct Copier {
     }
   }
 
+  // The same in squares of whole vectors, for float32.
+  template <bool kSourceIsFar>
+  static void transpose_squares(float* to, const float* from, const CopyAxis along, const CopyAxis across) {
+    for (Index next_i = 0; next_i < across.size; next_i += kLanes) {
+      const Index i = std::min(next_i, across.size - kLanes);
+      for (Index next_j = 0; next_j < along.size; next_j += kLanes) {
+        const Index j = std::min(next_j, along.size - kLanes);
+        if (kSourceIsFar) {
+          transpose_square(to + i + j * along.to, along.to, from + i * across.from + j, across.from);
+        } else {
+          transpose_square(to + i * across.to + j, across.to, from + i + j * along.from, along.from);
+        }
+      }
+    }
+  }
+
   // `inner` has the smallest stride in the target.
   static void copy_2d(Out* to, const In* from, CopyAxis inner, CopyAxis outer) {
     if (inner.to == 1 && inner.from == 1 && inner.size >= 4) {
@@ -110,6 +127,12 @@ struct Copier {
       }
     } else if (inner.to == 1 && outer.from == 1 && inner.size >= 4 && outer.size >= 4) {
       // Each tensor is contiguous along another axis.
+      if constexpr (std::is_same_v<In, float> && std::is_same_v<Out, float> && kLanes > 4) {
+        if (inner.size >= kLanes && outer.size >= kLanes) {
+          if (inner.from >= outer.to) return transpose_squares<true>(to, from, outer, inner);
+          return transpose_squares<false>(to, from, inner, outer);
+        }
+      }
       if (inner.from >= outer.to) {
         const auto run = outer.size >= 16 ? transpose<true, 16> : transpose<true, 4>;
         run(to, from, outer, inner);

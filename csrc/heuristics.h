@@ -1,7 +1,7 @@
 // Which kernel runs a pass, and with which tile. Three cost models decide:
 //
 //   1. among the three float32 implicit GEMMs          cheapest_gemm
-//   2. between that one and the planar kernel          is_planar_profitable
+//   2. among that one and the two direct kernels       choose_direct
 //   3. between the sparse kernel and the dense passes  is_sparse_profitable
 //
 // The choose_* functions at the end give the KernelChoice that the kernels then run from. Its tile is:
@@ -15,14 +15,18 @@
 //   gemm_dot          weight gradient      vectors of input channels  one output channel
 //   planar            convolution          vectors of pixels          output channels
 //   planar            weight gradient      terms                      output channels
+//   depthwise         convolution          pixels                     one vector of groups
+//   depthwise         weight gradient      taps                       one vector of groups
 //   sparse            both gradients       taps                       vectors of input channels
 #pragma once
 
 #include <algorithm>
 #include <cstdlib>
 #include <optional>
+#include <type_traits>
 
 #include "boxes.h"
+#include "depthwise_tasks.h"
 #include "dot_bf16.h"
 #include "gemm_layout.h"
 #include "kernels.h"
@@ -48,6 +52,15 @@ constexpr double kPlanarOneColumnFma = 2.0;  // in one with a single column
 constexpr double kTransposeFloat = 2;        // to move a float in a transpose
 constexpr double kMoveFloat = 4.5;           // to move a float by itself
 constexpr double kStartRow = 14;             // to start copying a contiguous row
+
+// These belong to model 2 as well, and were fitted with AVX-512.
+constexpr double kGroupedGradient = 1.4;  // a factor for the weight gradient of gemm_grouped
+constexpr double kFmaLatency = 8;         // a depthwise tile with fewer rows waits for its sums
+constexpr double kFillWindow = 0.5;       // to load one input of that tile's window
+constexpr double kStartRun = 8;           // for that tile to start on a run
+constexpr double kListRun = 40;           // to find what is live of a run
+constexpr double kStartStrip = 150;       // to start on a strip of depthwise tiles
+constexpr double kStageVector = 5;        // to move a vector of groups into a plane, or out of a tile
 
 // Model 3 counts in multiply-adds of one line of channels, for each output pixel and channel.
 constexpr double kSparseFma = 1.2;     // which loads a line
@@ -128,7 +141,7 @@ KernelChoice choose_gemm(const WeightGradient& problem, const Options& options) 
   return choice;
 }
 
-// ---- 2. The planar kernel ----
+// ---- 2. The direct kernels: planar and depthwise ----
 
 // Beyond these limits, the planes would be too many, or nearly all padding.
 bool can_run_planar(const PlanarTasks& tasks) {
@@ -149,22 +162,23 @@ double plane_copy_cost(const View& maps, const Box& box) {
   return volume(box) * (maps.stride[kChannel] == 1 ? cost::kTransposeFloat : cost::kMoveFloat);
 }
 
-// About what fraction of the taps is live, on average. The implicit GEMM skips the others.
+// About at what fraction of the outputs a tap is live.
+double live_fraction(const Triple& offset, const View& out) {
+  double live = 1;
+  for (int i = 0; i < 3; ++i) live *= std::max<Index>(0, out.size[kDepth + i] - std::abs(offset[i]));
+  return live / out.area();
+}
+
+// The same on average. The implicit GEMM skips the other taps.
 double live_fraction(const PlanarTasks& tasks) {
-  const Triple size = tasks.grid.spatial_size();
   double sum = 0;
-  for (const Triple& offset : tasks.phases.unit_stride.offsets) {
-    double fraction = 1;
-    for (int i = 0; i < 3; ++i) {
-      fraction *= std::max(0.0, 1 - static_cast<double>(std::abs(offset[i])) / size[i]);
-    }
-    sum += fraction;
-  }
+  for (const Triple& offset : tasks.phases.unit_stride.offsets) sum += live_fraction(offset, tasks.grid);
   return sum / tasks.weight.size[kTap];
 }
 
-// Compares the costs of one group, on a slab from the middle of the output.
-bool is_planar_profitable(const PlanarTasks& tasks) {
+// The next three give the cost of one group for one pixel of `tasks.grid`. This one is that of a slab from
+// the middle of the output.
+double planar_cost(const PlanarTasks& tasks) {
   const ChannelPlanes planes(tasks.slabs.middle(), tasks.field);
   const Index out_channels = tasks.out.size[kChannel];
   const Index in_planes = tasks.x.size[kChannel] * tasks.input_phases();
@@ -175,26 +189,78 @@ bool is_planar_profitable(const PlanarTasks& tasks) {
   const double zeroing = in_planes * planes.input_stride();
   const double copying_in = in_planes * plane_copy_cost(tasks.input_phase(0), planes.plane.inputs);
   const double copying_out = out_planes * plane_copy_cost(tasks.grid, planes.plane.outputs);
-  const double planar = arithmetic + zeroing + copying_in + copying_out;
+  return (arithmetic + zeroing + copying_in + copying_out) / volume(planes.plane.outputs);
+}
 
+double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
   const GemmEstimate estimate = cheapest_gemm(tasks.weight);
   const GemmLayout layout(tasks.weight, with_gemm_tile(estimate.kernel, tasks.weight));
   const double all_taps = estimate.cost_per_pixel + cost::kTapInTile * layout.panels() * layout.taps;
   const double tiles =
       (live_fraction(tasks) * all_taps + cost::kPixelInTile * layout.panels()) / tasks.groups();
+  const Index in_planes = tasks.x.size[kChannel] * tasks.input_phases();
+  const Index out_planes = tasks.out.size[kChannel] * tasks.output_phases();
   const Index transposed_planes =
       (has_contiguous_rows(tasks.x) ? in_planes : 0) + (has_contiguous_rows(tasks.out) ? out_planes : 0);
-  const double gemm = (tiles + cost::kTransposeFloat * transposed_planes) * volume(planes.plane.outputs);
-
-  return planar < gemm;
+  const bool is_grouped = estimate.kernel == Kernel::gemm_grouped;
+  const bool pads_groups = is_grouped && tasks.groups() % kLanes != 0;
+  const double moved = pads_groups ? in_planes + out_planes : transposed_planes;
+  return tiles * (is_grouped && is_weight_gradient ? cost::kGroupedGradient : 1) +
+         cost::kTransposeFloat * moved;
 }
 
-std::optional<KernelChoice> choose_planar(const PlanarTasks& tasks, const Options& options) {
-  if (!can_run_planar(tasks)) return std::nullopt;
-  const bool is_wanted = options.forced ? options.forced == Kernel::planar : is_planar_profitable(tasks);
-  if (!is_wanted) return std::nullopt;
-  const int columns = balanced_size(tasks.out.size[kChannel], kMaxColumns);
-  return KernelChoice{Kernel::planar, max_rows(columns), columns};
+double depthwise_cost(const DepthwiseTasks& tasks, bool is_weight_gradient) {
+  const PaddedPlane plane = tasks.plane_of(tasks.slabs.middle());
+  const double pixels = volume(plane.outputs);
+  double per_vector = cost::kStageVector * volume(plane.inputs) / pixels;
+  for (const Sweep& sweep : tasks.sweeps) {
+    const Index line = plane.outputs[sweep.axis + 1].size();
+    const Index strip = plane.outputs[axes_across(sweep.axis)[1] + 1].size();  // in lines
+    per_vector += cost::kStageVector;
+    if (!is_weight_gradient)
+      per_vector += cost::kStartStrip * ceil_div(line, kMaxDepthwiseRows) / line / strip;
+    for (const Run& run : sweep.runs) {
+      // A tile holds outputs and slides along the run, or it holds taps and slides along the line.
+      const Index held = is_weight_gradient ? run.length : line;
+      const Index steps = is_weight_gradient ? line : run.length;
+      const double tiles = ceil_div(held, kMaxDepthwiseRows);
+      const double step = std::max<double>(held, tiles * cost::kFmaLatency);
+      const double per_line = steps * step + held * cost::kFillWindow + tiles * cost::kStartRun;
+      Triple across = run.offset;
+      across[sweep.axis] = 0;
+      per_vector += live_fraction(across, tasks.out) * per_line / line + tiles * cost::kListRun / pixels;
+    }
+  }
+  const int transposes = has_contiguous_rows(tasks.x) + has_contiguous_rows(tasks.out);
+  return per_vector * tasks.vectors / tasks.groups() + cost::kTransposeFloat * transposes;
+}
+
+bool can_run_depthwise(const View& weight, const Geometry& geometry) {
+  return weight.size[kChannel] == 1 && weight.size[kIn] == 1 && geometry.stride == Triple{1, 1, 1};
+}
+
+// The cheaper of the two direct kernels, if it is also cheaper than the implicit GEMM.
+template <class Problem>
+std::optional<KernelChoice> choose_direct(const Problem& problem, const Geometry& geometry,
+                                          const Options& options) {
+  const PlanarTasks tasks(problem, geometry, options.threads);
+  std::optional<KernelChoice> best;
+  const bool is_weight_gradient = std::is_same_v<Problem, WeightGradient>;
+  double least_cost = gemm_cost(tasks, is_weight_gradient);
+  auto consider = [&](const KernelChoice& choice, double cost) {
+    if (options.forced ? options.forced != choice.kernel : cost >= least_cost) return;
+    best = choice;
+    least_cost = cost;
+  };
+  if (can_run_planar(tasks)) {
+    const int columns = balanced_size(tasks.out.size[kChannel], kMaxColumns);
+    consider({Kernel::planar, max_rows(columns), columns}, planar_cost(tasks));
+  }
+  if (can_run_depthwise(tasks.weight, geometry)) {
+    const DepthwiseTasks depthwise(problem, geometry, options.threads);
+    consider({Kernel::depthwise, kMaxDepthwiseRows, 1}, depthwise_cost(depthwise, is_weight_gradient));
+  }
+  return best;
 }
 
 // ---- 3. The sparse kernel ----
@@ -249,16 +315,16 @@ bool is_sparse_profitable(const SparseBackward& problem, const SparseTasks& task
 KernelChoice choose_convolution(const Convolution& problem, const Geometry& geometry,
                                 const Options& options) {
   if (!problem.is_pooled()) {  // only the implicit GEMM can pool
-    const auto planar = choose_planar(PlanarTasks(problem, geometry, options.threads), options);
-    if (planar) return *planar;
+    const auto direct = choose_direct(problem, geometry, options);
+    if (direct) return *direct;
   }
   return choose_gemm(problem, options);
 }
 
 KernelChoice choose_weight_gradient(const WeightGradient& problem, const Geometry& geometry,
                                     const Options& options) {
-  const auto planar = choose_planar(PlanarTasks(problem, geometry, options.threads), options);
-  return planar ? *planar : choose_gemm(problem, options);
+  const auto direct = choose_direct(problem, geometry, options);
+  return direct ? *direct : choose_gemm(problem, options);
 }
 
 std::optional<KernelChoice> choose_sparse(const SparseBackward& problem, const Geometry& geometry,

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "depthwise.h"
 #include "gemm_forward.h"
 #include "gemm_weight_grad.h"
 #include "heuristics.h"
@@ -22,6 +23,11 @@ KernelChoice convolve(const Convolution& problem, const Geometry& geometry, cons
     if (PlanarConv(tasks, choice).convolve(problem.bias, problem.relu)) return choice;
     choice = choose_gemm(problem, options);  // it met a NaN or an infinity
   }
+  if (choice.kernel == Kernel::depthwise) {
+    const DepthwiseTasks tasks(problem, geometry, options.threads);
+    if (DepthwiseConv(tasks, choice).convolve(problem.bias, problem.relu)) return choice;
+    choice = choose_gemm(problem, options);  // it met a NaN or an infinity
+  }
   GemmForward(problem, geometry, choice, options.threads).run();
   return choice;
 }
@@ -32,6 +38,11 @@ KernelChoice weight_gradient(const WeightGradient& problem, const Geometry& geom
   if (choice.kernel == Kernel::planar) {
     const PlanarTasks tasks(problem, geometry, options.threads);
     if (PlanarConv(tasks, choice).weight_gradient(problem.bias_out)) return choice;
+    choice = choose_gemm(problem, options);  // it met a NaN or an infinity
+  }
+  if (choice.kernel == Kernel::depthwise) {
+    const DepthwiseTasks tasks(problem, geometry, options.threads);
+    if (DepthwiseConv(tasks, choice).weight_gradient(problem.bias_out)) return choice;
     choice = choose_gemm(problem, options);  // it met a NaN or an infinity
   }
   GemmWeightGrad(problem, geometry, choice, options.threads).run();

@@ -15,9 +15,11 @@ enum class Kernel {
   gemm_grouped,  // implicit GEMM; lanes are groups: for depthwise layers and small groups
   gemm_dot,      // implicit GEMM; lanes are input channels, summed at the end: for few output channels
   planar,        // direct convolution on padded planes; lanes are pixels: for few channels in a group
+  depthwise,     // direct convolution along runs of taps; lanes are groups: for large depthwise shapes
   sparse,        // a fused block's backward pass over its non-zeros; lanes are input channels
 };
-inline constexpr std::array kKernelNames{"gemm", "gemm_bf16", "gemm_grouped", "gemm_dot", "planar", "sparse"};
+inline constexpr std::array kKernelNames{"gemm",   "gemm_bf16", "gemm_grouped", "gemm_dot",
+                                         "planar", "depthwise", "sparse"};
 
 // A kernel and its largest tile. A tile is the array of sums that stays in registers: rows x columns
 // vectors. heuristics.h says what the rows and columns of each kernel are.

@@ -148,7 +148,7 @@ def test_sums_of_several_k_blocks_and_slabs_are_exact(instruction_set, kernel):
     ("layer", "kernel"),
     [
         (cross_layer(64, 64), "gemm"),
-        (cross_layer(64, 64, groups=64, size=(4, 4)), "gemm_grouped"),
+        (cross_layer(128, 128, groups=64, size=(4, 4)), "gemm_grouped"),
         (cross_layer(256, 1, size=(4, 4)), "gemm_dot"),
         (cross_layer(1, 1, size=(64, 64)), "planar"),
     ],

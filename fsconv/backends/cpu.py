@@ -40,12 +40,14 @@ _CONVOLUTION_TILES = {
     "gemm_grouped": ("pixel", "group", "columns"),
     "gemm_dot": ("pixel", "channel", "neither"),
     "planar": ("pixel", "channel", "rows"),
+    "depthwise": ("pixel", "group", "columns"),
 }
 _GRADIENT_TILES = {
     "gemm": ("input channel", "output channel", "columns"),
     "gemm_grouped": ("input channel", "group", "columns"),
     "gemm_dot": ("input channel", "output channel", "rows"),
     "planar": ("weight", "output channel", "neither"),
+    "depthwise": ("tap", "group", "columns"),
     "sparse": ("tap", "input channel", "columns"),
 }
 

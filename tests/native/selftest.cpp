@@ -92,9 +92,12 @@ struct Case {
   Extents in, out, weights, biases;
   Triple pool;
 
-  Case() {
+  explicit Case(bool is_depthwise) {
     const Index groups = pick({1, 1, 1, 2, 5, 17, 32}), rank = 1 + below(3), batch = 1 + below(3);
-    auto width = [&] { return groups > 2 ? pick({1, 1, 2, 4}) : pick({1, 3, 4, 16, 17, 32, 40, 70}); };
+    auto width = [&]() -> Index {
+      if (is_depthwise) return 1;
+      return groups > 2 ? pick({1, 1, 2, 4}) : pick({1, 3, 4, 16, 17, 32, 40, 70});
+    };
     in = {batch, groups, width(), 1, 1, 1};
     out = {batch, groups, width(), 1, 1, 1};
     geometry = {std::vector<Triple>(1 + below(13)), {1, 1, 1}};
@@ -103,7 +106,7 @@ struct Case {
     const bool has_few_channels = groups * in[kChannel] * out[kChannel] <= 16;
     const Triple max_size_by_rank = has_few_channels ? Triple{3000, 60, 16} : Triple{90, 12, 5};
     for (Index i = 3 - rank; i < 3; ++i) {
-      geometry.stride[i] = pick({1, 1, 1, 2, 3});
+      geometry.stride[i] = is_depthwise ? 1 : pick({1, 1, 1, 2, 3});
       in[kDepth + i] = 1 + below(max_size_by_rank[rank - 1]);
       out[kDepth + i] = in[kDepth + i] / geometry.stride[i] + 1;
       pool[i] = 1 + below(std::min<Index>(3, out[kDepth + i]));
@@ -192,7 +195,7 @@ struct Gradients {
 // Checks every pass of one random case on each instruction set, and adds the kernels that ran to `ran`.
 void check(const std::vector<const InstructionSet*>& instruction_sets, std::optional<Kernel> forced,
            std::set<Kernel>& ran) {
-  const Case c;
+  const Case c(forced == Kernel::depthwise);
   const Dtype dtype = forced == Kernel::gemm_bf16 || below(3) == 0 ? Dtype::bf16 : Dtype::f32;
   const Options options{static_cast<int>(1 + below(3)), forced};
   Tensor x(c.in, dtype), weight(c.weights, dtype), bias(c.biases, dtype), pooled_grad(c.pooled(), dtype);
