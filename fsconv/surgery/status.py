@@ -11,7 +11,7 @@ from fsconv.surgery.route import routes_of
 
 
 class LayerStatus(NamedTuple):
-    """The taps that a layer runs on, and whether it uses our kernels without gradients and with them."""
+    """The taps that a layer runs on, and whether it uses our kernels in inference and in training."""
 
     shape: Shape
     inference: bool
