@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fsconv import shape as shape
     from fsconv import shapes as shapes
     from fsconv import shaping as shaping
+    from fsconv import stepping as stepping
     from fsconv import surgery as surgery
     from fsconv import training as training
     from fsconv.functional import conv1d as conv1d
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from fsconv.shaping import correlation as correlation
     from fsconv.shaping import design_shapes as design_shapes
     from fsconv.shaping import lasso as lasso
+    from fsconv.stepping import Stepper as Stepper
     from fsconv.surgery import convert as convert
     from fsconv.surgery import converted_layers as converted_layers
     from fsconv.surgery import plan_conversion as plan_conversion
@@ -81,6 +83,7 @@ else:
             "shape": ["Shape"],
             "shapes": [],
             "shaping": ["correlation", "categorical_correlation", "lasso", "design_shapes"],
+            "stepping": ["Stepper"],
             "surgery": ["convert", "converted_layers", "plan_conversion", "to_dense", "shape_filters"],
             "training": [],
         },
