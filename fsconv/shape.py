@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fsconv.extras import require
+
 if TYPE_CHECKING:
     import torch
     from matplotlib.axes import Axes
@@ -204,6 +206,7 @@ class Shape:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draws the taps on matplotlib axes, which it returns; a dot marks the origin."""
+        require("plots")
         from fsconv.shape_plot import draw
 
         return draw(self.offsets, self.kernel_size, self.origin, ax)

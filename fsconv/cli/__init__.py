@@ -1,7 +1,5 @@
 """The `fsconv` command: argument parsing and printing."""
 
-from __future__ import annotations
-
 import ctypes
 import io
 import os

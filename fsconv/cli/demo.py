@@ -1,11 +1,10 @@
 """`fsconv demo`: the main job, on synthetic calls."""
 
-from __future__ import annotations
-
 import filecmp
 import math
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,11 +12,12 @@ import torch
 from fsconv import training
 from fsconv.cli import commands
 from fsconv.data.audio.synthetic import KINDS, write_calls
+from fsconv.models import masked_twin
+from fsconv.surgery.timing import measure
 from fsconv.training import store
 from fsconv.training.model import Model
 from fsconv.training.outputs import Outputs
 from fsconv.training.recognition import is_model, is_of_design
-from fsconv.training.speed import time_against_masked
 
 EPOCHS, BATCH = 10, 20
 CALLS, SHAPES, MODEL = "synthetic-calls", "shapes", "model.safetensors"
@@ -72,9 +72,20 @@ def _time(model: Model, calls: Path) -> None:
     cells = sum(math.prod(shape.kernel_size) for shape in model.shapes)
     sizes = f"the shapes have {taps} taps; masked dense layers compute all {cells} cells of their frames"
     print(sizes, flush=True)
-    ours, masked = time_against_masked(model.nets[0], inputs)
+    ways = {"ours": partial(_forward_and_backward, model.nets[0], inputs)}
+    for layout in torch.contiguous_format, torch.channels_last:  # the masked network gets its faster one
+        twin = masked_twin(model.nets[0]).to(memory_format=layout)  # type: ignore[call-overload]
+        ways[str(layout)] = partial(_forward_and_backward, twin, inputs.clone(memory_format=layout))
+    seconds = measure(ways, model.device)
+    ours = seconds.pop("ours")
+    masked = min(seconds.values())
     where = (
         torch.cuda.get_device_name(model.device) if inputs.is_cuda else f"{torch.get_num_threads()} threads"
     )
     print(f"fsconv {1e3 * ours:.0f} ms, masked dense layers {1e3 * masked:.0f} ms, on {where}")
     print(f"measured speed-up over masked dense layers: {masked / ours:.2f}x")
+
+
+def _forward_and_backward(net: torch.nn.Module, inputs: torch.Tensor) -> None:
+    net(inputs).square().mean().backward()
+    net.zero_grad()

@@ -1,7 +1,5 @@
 """The command line's grammar. A preset's options join it once the preset is known."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Samples that carry two labels, where only one is learnt."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterable
 

@@ -1,7 +1,5 @@
 """The error for anything that the user can mend."""
 
-from __future__ import annotations
-
 import os
 
 

@@ -1,7 +1,5 @@
 """Finding and opening files."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import json

@@ -4,8 +4,6 @@ Readers state what they know of each segment: its group, its span, and keys that
 `regroup` merges all that any of these connects. No option takes a connection away.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 

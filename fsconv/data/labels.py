@@ -5,8 +5,6 @@ folders' labels with `folder_labels` and turn labels into classes with `ClassNam
 judges the classes of the whole data set.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence

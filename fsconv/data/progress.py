@@ -1,7 +1,5 @@
 """Progress bars and status lines on standard error, and the wording of counts and lists."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """CSV and TSV tables: one streaming reader, one writer."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import math
@@ -121,12 +119,6 @@ def read_table(path: str | Path, required: Columns, optional: Columns | None = N
                 yield Row({name: cells[at] for name, at in index.items()}, path, line, separator)
 
 
-def read_header(path: Path, required: Columns) -> list[str]:
-    """The `column_key` of each column of the table that `read_table` would read."""
-    with open_text(path) as file:
-        return _find_header(file, path, required)[2]
-
-
 def split_rows(
     lines: Iterable[str], separator: str, path: Path, first_line: int = 1
 ) -> Iterator[tuple[int, list[str]]]:
@@ -143,7 +135,7 @@ def split_rows(
         for cells in reader:
             if any(_holds_rows(cell, separator, len(cells)) for cell in cells):
                 raise csv.Error("its cell runs over the rows below")
-            cells = [_unquoted(cell) if separator == "\t" else cell.strip() for cell in cells]
+            cells = [unquoted(cell) if separator == "\t" else cell.strip() for cell in cells]
             if any(cells):
                 yield line, cells
             line = first_line + reader.line_num
@@ -151,7 +143,8 @@ def split_rows(
         raise InputError(f"a quote is misplaced or not closed ({error})", path, line) from None
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
+    """A cell between tabs, without a pair of quotes around all of it."""
     cell = cell.strip()
     inside = cell[1:-1]
     if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in inside.replace('""', ""):

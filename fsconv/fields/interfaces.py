@@ -135,8 +135,7 @@ class Scanner(ABC, Generic[P, F]):
     def scan(self, path: Path) -> Iterator[Tagged]:
         """Stream (tag, example) in constant memory. An example of None gets None for its scores.
 
-        `(Omission(...), None)` reports a part that cannot be scanned, and does not reach `rows`.
-        An InputError gives the whole file up.
+        An InputError gives the whole file up. For a part of it, send an `Omission` to `rows` as a tag.
         """
 
     def count(self, path: Path) -> int | None:

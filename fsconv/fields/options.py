@@ -5,7 +5,6 @@ import math
 import types
 import typing
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, Literal
 
 from fsconv.data.errors import InputError
@@ -79,7 +78,6 @@ class Option:
         raise ValueError(expected)
 
 
-@cache
 def options_of(owner: type, *stages: Stage) -> dict[str, Option]:
     """The options of a dataclass by name: those of the given stages, or else all."""
     hints = typing.get_type_hints(owner)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fsconv.atomic import atomic
+from fsconv.extras import require
 from fsconv.shape import Ints, Shape
 from fsconv.shaping.correlations import Correlation
 
@@ -114,6 +115,7 @@ class Design:
             axes: The names of the data's axes.
             origin: Where index 0 of the vertical axis lies; "lower" suits spectrograms.
         """
+        require("plots")
         from fsconv.shaping.plot import plot_design
 
         return plot_design(self, axes, origin)

@@ -1,7 +1,5 @@
 """Which windows a training run sees, and in what order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

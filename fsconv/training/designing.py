@@ -1,9 +1,7 @@
 """`design`: from labelled files to filter shapes."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fsconv.data.files import Paths, as_paths
 from fsconv.data.omissions import write_omissions
@@ -35,7 +33,7 @@ def design(data: Paths, preset: str, out: str | Path, **options: Any) -> Design:
         source = TrainingSet(reader, reader.data.segments, run.seed, device)
         result = source.design(config)
         # Frequency runs upward; an image's rows run downward.
-        origin = "lower" if "frequency" in config.preset.axes else "upper"
+        origin: Literal["lower", "upper"] = "lower" if "frequency" in config.preset.axes else "upper"
         with outputs.writing() as folder:
             result.save(folder / "shapes.json")
             result.plot(axes=config.preset.axes, origin=origin).savefig(folder / "shapes.png", dpi=120)

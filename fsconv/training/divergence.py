@@ -4,8 +4,6 @@ The training loss alone cannot tell: it is measured before each step, and it is 
 has silenced every unit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

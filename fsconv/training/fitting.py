@@ -1,7 +1,5 @@
 """`train`: from labelled files to a model file."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

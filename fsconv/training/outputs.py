@@ -5,8 +5,6 @@ so a table that was corrected by hand is the user's from then on. A file with no
 `recognise` knows its form: models name their own format, and version 0.2 wrote no receipts.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

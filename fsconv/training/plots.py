@@ -1,7 +1,5 @@
 """An evaluation's pictures."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """`predict`: from a model and any amount of files to a table, in constant memory."""
 
-from __future__ import annotations
-
 import copy
 import os
 import time
@@ -118,7 +116,7 @@ class _Job:
         before = journal.entries[-1].tally if journal.entries else Tally()
         tally = copy.deepcopy(before)
         omissions: list[Omission] = []
-        windows = _windows(path, scored, omissions)
+        windows = _checked(path, scored)
         self._start_file()
         try:
             for row in scanner.rows(path, windows, tally):
@@ -176,15 +174,11 @@ def _until_end(scored: Iterator[Tagged]) -> Iterator[Tagged]:
         yield tag, scores
 
 
-def _windows(path: Path, scored: Iterator[Tagged], omissions: list[Omission]) -> Iterator[Tagged]:
-    """What a scanner's `rows` is given. The omissions among `scored` go into `omissions`."""
+def _checked(path: Path, scored: Iterator[Tagged]) -> Iterator[Tagged]:
     for tag, scores in scored:
-        if isinstance(tag, Omission):
-            omissions.append(tag)
-        elif scores is not None and np.isnan(scores).any():
+        if scores is not None and np.isnan(scores).any():
             raise InputError("the model's scores for this file are not numbers; train the model again", path)
-        else:
-            yield tag, scores
+        yield tag, scores
 
 
 def _drain(items: Iterator[Any]) -> None:

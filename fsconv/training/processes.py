@@ -1,7 +1,5 @@
 """The device, and the group of processes that torchrun starts."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The forms of fsconv's own files, by which `outputs` knows those that have no receipt."""
 
-from __future__ import annotations
-
 import csv
 import json
 import re

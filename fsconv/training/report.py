@@ -1,7 +1,5 @@
 """What an evaluation found: its tables, as data, as text and as files."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

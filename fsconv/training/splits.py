@@ -1,7 +1,5 @@
 """Splits that keep every group whole and the classes in proportion."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 

@@ -4,8 +4,6 @@ At the presets' batch sizes a GPU finishes each kernel before Python can launch 
 whole step at once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

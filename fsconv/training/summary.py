@@ -1,7 +1,5 @@
 """What a run learnt from: a record for the model file and the report, and its text."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

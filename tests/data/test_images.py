@@ -180,9 +180,54 @@ def test_unused_metadata_does_not_matter(tmp_path):
         assert np.array_equal(reread(tmp_path, Image.fromarray(COLOUR), "a.png", **options), COLOUR)
 
 
-def test_a_16_bit_image_that_would_turn_black_is_refused(tmp_path):
-    with pytest.raises(InputError, match="only 8-bit levels"):
-        reread(tmp_path, Image.fromarray(GREY.astype(np.uint16)), "a.png")
+def read_16_bit_png(tmp_path, pixel, transparent=()):
+    """The colour that is read from a PNG of one pixel. Pillow cannot write 16 bits in colour."""
+
+    def chunk(name, content):
+        return (
+            struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
+        )
+
+    colour_type = {1: 0, 2: 4, 3: 2, 4: 6}[len(pixel)]
+    chunks = [chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, colour_type, 0, 0, 0))]
+    if transparent:
+        chunks.append(chunk(b"tRNS", np.array(transparent, ">u2").tobytes()))
+    chunks += [chunk(b"IDAT", zlib.compress(b"\0" + np.array(pixel, ">u2").tobytes())), chunk(b"IEND", b"")]
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+    return read_image(tmp_path / "a.png", 2)[:, 0, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("pixel", "transparent", "expected"),
+    [
+        ([0x8000], (), [128] * 3),
+        ([0x8000, 0xFFFF], (), [128] * 3),
+        ([0x8000, 0], (), [255] * 3),
+        ([0x8001, 0x4001, 0x0100], (), [128, 64, 1]),
+        ([0x8001, 0x4001, 0x0100, 0xFFFF], (), [128, 64, 1]),
+        ([0x8001, 0x4001, 0x0100], (0x8001, 0x4001, 0x0100), [255] * 3),
+        ([0x8001, 0x4001, 0x0100], (128, 64, 1), [128, 64, 1]),
+    ],
+)
+def test_16_bits_in_every_colour_type(tmp_path, pixel, transparent, expected):
+    assert read_16_bit_png(tmp_path, pixel, transparent) == expected
+
+
+@pytest.mark.parametrize("pixel", [[255], [4095], [255, 0xFFFF], [255, 90, 7], [4095, 4095, 4095, 0xFFFF]])
+def test_a_16_bit_image_that_would_turn_black_is_refused(tmp_path, pixel):
+    with pytest.raises(InputError, match="12 bits or fewer"):
+        read_16_bit_png(tmp_path, pixel)
+
+
+@pytest.mark.parametrize("name", ["b.HEIC", "b.heif", "b.HIF"])
+def test_a_phones_photograph_in_a_class_folder_is_listed(tmp_path, name):
+    for label, pixels in {"cat": COLOUR, "dog": GREY}.items():
+        (tmp_path / label).mkdir()
+        Image.fromarray(pixels).save(tmp_path / label / "a.png")
+    (tmp_path / "dog" / name).write_bytes(b"\0\0\0\x18ftypheic")
+    read_labelled_images([tmp_path], data := Dataset(), 8)
+    (omission,) = data.omissions
+    assert omission.path.endswith(name) and "convert it to JPEG" in omission.cause
 
 
 def test_what_a_folder_holds_and_is_not_used_is_listed(tmp_path):

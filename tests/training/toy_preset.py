@@ -118,7 +118,10 @@ class ToyScanner(Scanner):
             yield None, None if line == "none" else signal(line.split()[:1], int(line.split()[1]))[:WINDOW]
 
     def rows(self, path, scored, tally):
-        for _, scores in scored:
+        for omission, scores in scored:
+            if omission:
+                yield omission
+                continue
             answer = ["", None]
             if scores is not None:
                 answer = [

@@ -1,7 +1,5 @@
 """Synthetic bird calls in noise, for the demo and for trying the commands without recordings."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Telling a few odd records from the wrong genome."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Bases as small integers: A, C, G, T are 0 to 3, and an unknown base is -1."""
 
-from __future__ import annotations
-
 import numpy as np
 
 UNKNOWN = -1

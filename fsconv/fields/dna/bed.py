@@ -1,7 +1,5 @@
 """Windows around the regions of a BED file."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Random access to a FASTA file, through an index that is known to fit it."""
 
-from __future__ import annotations
-
 import bisect
 import gzip
 import re

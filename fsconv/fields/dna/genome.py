@@ -1,7 +1,5 @@
 """Windows from a reference genome."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import shutil

@@ -1,7 +1,5 @@
 """What ties DNA samples together: chromosomes, shared headers and shared sequence."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Logistic regression on k-mer counts: the simple method that a DNA network has to beat."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Counts of short words, and what they tell about strands."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import cache
 

@@ -1,7 +1,5 @@
 """A training set from DNA files: which files, and which labels."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +9,7 @@ from fsconv.data.conflicts import leave_out_conflicts
 from fsconv.data.dataset import Dataset, Segment, Span, digest_of
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
-from fsconv.data.labels import ClassNames, folder_labels
+from fsconv.data.labels import folder_labels
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
 from fsconv.fields.dna.bases import reverse_complement
@@ -73,7 +71,6 @@ def _choose_files(path: Path, genome: Genome | None, data: Dataset) -> list[Path
 class _Reader:
     def __init__(self, data: Dataset, genome: Genome | None, size: int, label: str | None):
         self.data, self.genome, self.size, self.label = data, genome, size, label
-        self.names = ClassNames()
 
     def records(self, path: Path) -> Iterator[Record]:
         return read_records(path, self.genome, self.size, self.label, labelled=True)
@@ -101,7 +98,7 @@ class _Reader:
     def add_file(self, path: Path, label_of: Callable[[Record], str]) -> None:
         statuses: Counter[str] = Counter()
         for record in progress(self.records(path), path.name, unit="record"):
-            name = self.names.of(label_of(record))
+            name = self.data.class_names.of(label_of(record))
             statuses[NO_LABEL if name is None else record.status] += 1
             if name is not None and record.status == OK:
                 self._add_record(record, name, path)

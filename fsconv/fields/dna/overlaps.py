@@ -1,7 +1,5 @@
 """Finding sequences that were cut from one stretch of DNA, where no coordinates tell."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

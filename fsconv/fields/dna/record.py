@@ -1,7 +1,5 @@
 """What every DNA reader yields."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field

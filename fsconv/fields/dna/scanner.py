@@ -65,10 +65,7 @@ class GeneScanner(Scanner[Gene, GeneFit]):
 
     def scan(self, path: Path) -> Iterator[Tagged]:
         """A record is the tag of its last window: the alternative one, if it is a variant."""
-        if self._is_genome(path):
-            return
-        if suffix(path) in source.UNREAD:
-            yield Omission(path, "this format is not read; convert it to FASTA or BED"), None
+        if self._is_genome(path) or suffix(path) in source.UNREAD:
             return
         if suffix(path) in source.SITES and self._genome is None:  # once, since it may have to be indexed
             self._genome = self._open_genome(path)
@@ -86,6 +83,8 @@ class GeneScanner(Scanner[Gene, GeneFit]):
             yield record, windows[-1]
 
     def rows(self, path: Path, scored: Iterator[Tagged], tally: Tally) -> Iterator[Row | Omission]:
+        if suffix(path) in source.UNREAD:
+            yield Omission(path, "this format is not read; convert it to FASTA or BED")
         window_scores = []
         unscored: Counter[str] = Counter()
         for record, scores in scored:

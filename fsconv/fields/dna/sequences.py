@@ -1,7 +1,5 @@
 """Sequences from FASTA files and from tables."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Records from a DNA file of any format."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -4,8 +4,6 @@ Text is split here, and htslib only turns BCF into text. On text it takes quadra
 that the header doesn't declare, fails on INFO keys that nobody asked for, and tells no line numbers.
 """
 
-from __future__ import annotations
-
 import gzip
 import re
 import zlib

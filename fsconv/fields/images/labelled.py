@@ -1,7 +1,5 @@
 """A training set of photographs, with labels from class folders or a table."""
 
-from __future__ import annotations
-
 import math
 import re
 import statistics
@@ -17,7 +15,7 @@ from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, open_text, suffix
 from fsconv.data.groups import link
-from fsconv.data.labels import LABEL_FILES, ClassNames, folder_labels, is_missing
+from fsconv.data.labels import LABEL_FILES, folder_labels, is_missing
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
 from fsconv.data.table import read_table
@@ -40,10 +38,9 @@ class Labelled(NamedTuple):
 
 def read_labelled_images(paths: Sequence[Path], data: Dataset, side: int) -> None:
     """Add the images to `data`, with their shorter side scaled to `side`."""
-    names = ClassNames()
     failures: dict[str, InputError] = {}
     for path, label, columns in progress(labelled_images(paths, data), "reading", unit="image"):
-        name = names.of(label)
+        name = data.class_names.of(label)
         if name is None:
             data.omissions.append(Omission(path, "the label is missing"))
             continue

@@ -1,7 +1,5 @@
 """Photographs: decoding, scaling and cropping, and finding copies."""
 
-from __future__ import annotations
-
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -19,7 +17,7 @@ from fsconv.data.errors import InputError
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP")
 _READ = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
 # These are pictures too, so they are named and not passed over.
-_UNREAD = (".tif", ".tiff", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm")
+_UNREAD = (".tif", ".tiff", ".heic", ".heif", ".hif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm")
 _RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw")
 SUFFIXES = _READ + _UNREAD + _RAW
 # Of a longer image only the middle is kept: scaling up a thin strip would have no bound.
@@ -46,8 +44,9 @@ def read_image(path: Path, side: int) -> np.ndarray:
     try:
         with _lenient_pillow(), Image.open(path, formats=_FORMATS) as file:
             file.draft(None, (2 * side, 2 * side))  # a large JPEG decodes at a fraction of its size
+            is_16_bit = file.format == "PNG" and any(";16" in str(tile[3]) for tile in file.tile)
             file.load()
-            image = _as_rgb(file, path)
+            image = _as_rgb(_from_16_bits(file, path) if is_16_bit else file)
             if (turn := _turn_upright(file)) is not None:
                 image = image.transpose(turn)
             image = _scaled(image, side)
@@ -57,6 +56,8 @@ def read_image(path: Path, side: int) -> np.ndarray:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         raise InputError(f"the image is too large: the limit is {limit:,} pixels", path) from None
     except UnidentifiedImageError:
+        if path.suffix.lower() in _UNREAD + _RAW:
+            raise InputError("this format cannot be read; convert it to JPEG or PNG", path) from None
         raise InputError(
             "this is no JPEG, PNG, BMP, GIF or WebP image, or its start is damaged", path
         ) from None
@@ -87,15 +88,21 @@ def _turn_upright(image: Image.Image) -> Transpose | None:
         return None
 
 
-def _as_rgb(image: Image.Image, path: Path) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips at 255
-        levels = np.asarray(image)
-        if 0 < levels.max() < 256:
-            raise InputError("this 16-bit image has only 8-bit levels, and would be black; rescale it", path)
-        grey = (levels >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[levels == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
+def _from_16_bits(image: Image.Image, path: Path) -> Image.Image:
+    """The upper 8 bits. Pillow would clip grey at 255, and leaves the transparent colour at 16 bits."""
+    levels = np.asarray(image)
+    is_grey = levels.ndim == 2
+    pixels = (levels >> 8).astype(np.uint8) if is_grey else levels.copy()
+    if np.atleast_3d(pixels)[..., :3].max() < 16:  # as cameras of 8 to 12 bits save them
+        raise InputError(
+            "this 16-bit image uses 12 bits or fewer, and would be nearly black; rescale it", path
+        )
+    if (clear := image.info.get("transparency")) is not None:
+        pixels[levels == clear if is_grey else (levels == np.right_shift(clear, 8)).all(-1)] = 255
+    return Image.fromarray(pixels)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
     # What lies under transparent pixels is arbitrary, so show them on white as viewers do.

@@ -1,7 +1,5 @@
 """Readers of label tables, Raven selection tables and Audacity label tracks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +10,7 @@ from pathlib import Path
 from fsconv.data.errors import InputError
 from fsconv.data.files import open_text
 from fsconv.data.labels import NO_CALL, same_class
-from fsconv.data.table import Row, column_key, read_table, split_rows, with_decimal_marks
+from fsconv.data.table import Row, column_key, read_table, split_rows, unquoted, with_decimal_marks
 from fsconv.fields.sound.survey import Call, Recording, Survey
 
 
@@ -181,6 +179,9 @@ def read_audacity(path: Path, survey: Survey, label_column: str | None = None) -
             if cells[0] == "\\" and rows:
                 rows[-1].cells.update(zip(BOUNDS, cells[1:], strict=False))
             else:
+                rest = " ".join(cells[2:])
+                if len(cells) > 3 and unquoted(rest) != rest:  # a spreadsheet quotes a label that holds a tab
+                    cells[2] = unquoted(rest)
                 rows.append(Row(dict(zip(("start", "end", "label"), cells, strict=False)), path, line))
     for row in with_decimal_marks(rows, CSV_NUMBERS):
         with _blame(path, row.line):

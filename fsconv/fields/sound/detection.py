@@ -1,7 +1,5 @@
 """From the scores of sliding windows to events, and from events to precision and recall."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -5,8 +5,6 @@ compare neighbouring frequencies before and after the peak. They follow the rand
 which a copy keeps and which no second recording of the same call has.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Finds the labels in a user's folders: a table, Raven or Audacity files, or one folder per class."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,10 +19,10 @@ MAX_ERRORS = 10  # bad files named at once
 
 def read_survey(
     paths: Sequence[Path],
-    *,
     label_column: str | None = None,
     annotated: bool = False,
     background: Sequence[Path] = (),
+    class_names: ClassNames | None = None,
 ) -> Survey:
     """The labelled recordings in `paths`: folders, tables and sound files.
 
@@ -38,7 +36,8 @@ def read_survey(
     sounds = [path for path in files if suffix(path) in SUFFIXES]
     texts = [path for path in files if suffix(path) not in SUFFIXES]
     # A table that is given by itself may mean any file under its folder.
-    survey = Survey(lambda: sounds or find_files({path.parent for path in paths if path.is_file()}, SUFFIXES))
+    table_folders = {path.parent for path in paths if path.is_file()}
+    survey = Survey(lambda: sounds or find_files(table_folders, SUFFIXES), class_names or ClassNames())
 
     survey.tables = _tables(paths, texts, survey)
     folders = {} if survey.tables else _class_folders(paths, quiet, texts, label_column)

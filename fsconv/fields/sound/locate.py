@@ -1,7 +1,5 @@
 """Finds the sound file that a table means, by a path in a cell or by the table's own name."""
 
-from __future__ import annotations
-
 import os
 import re
 import unicodedata

@@ -33,9 +33,7 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         if preset.band:  # refuses a bad one before any file is read
             self.default_spectrogram.with_band(*preset.band)
         background = [Path(folder) for folder in preset.background]
-        survey = read_survey(
-            paths, label_column=preset.label_column, annotated=preset.annotated, background=background
-        )
+        survey = read_survey(paths, preset.label_column, preset.annotated, background, data.class_names)
         data.tables += survey.tables
         data.omissions += survey.omissions
         self.recordings = [each for each in survey.recordings.values() if each.calls or each.complete]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,12 +23,6 @@ RAVEN = (
     *("Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)"),
     *("Begin File", "Begin Path", "File Offset (s)", "label", "score"),
 )
-
-
-class Unread(NamedTuple):
-    """The last tag of a scan that could not read all of its file. Unlike an Omission, it reaches `rows`."""
-
-    omissions: list[Omission]
 
 
 class SoundScanner(Scanner[SoundPreset, SoundFit]):
@@ -57,8 +50,8 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
         for start, window in self._windows(image):
             end = min((start + window.shape[1]) * step, image.sound.seconds)
             yield (start * step, end), window if window.any() else None
-        if omissions := image.omissions():
-            yield Unread(omissions), None
+        for omission in image.omissions():
+            yield omission, None
 
     def _windows(self, image: Image) -> Iterator[tuple[int, np.ndarray]]:
         frames = self.preset.windowing.frames
@@ -117,8 +110,8 @@ class ScannedFile:
         """The scored windows. A class that lies wholly above the file's frequencies scores -inf."""
         heard, silent_seconds, previous_end = False, 0.0, 0.0
         for tag, scores in self._scored:
-            if isinstance(tag, Unread):
-                self.omissions += tag.omissions
+            if isinstance(tag, Omission):
+                self.omissions.append(tag)
                 continue
             start, end = tag
             if scores is None:

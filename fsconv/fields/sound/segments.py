@@ -1,7 +1,5 @@
 """From marked recordings to a data set: the calls, the background, and which of them belong together."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Recordings and the calls marked in them, whichever kind of file the marks came from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,12 +41,12 @@ class Recording:
 class Survey:
     """Collects marks by recording. `sounds` lists the files that a table may mean by a bare name."""
 
-    def __init__(self, sounds: Callable[[], Iterable[Path]]) -> None:
+    def __init__(self, sounds: Callable[[], Iterable[Path]], classes: ClassNames) -> None:
         self.recordings: dict[Path, Recording] = {}
         self.tables: list[Path] = []
         self.omissions: list[Omission] = []
         self._sounds = sounds
-        self._classes = ClassNames()
+        self._classes = classes
         self._seen: set[tuple[Path, Call]] = set()
 
     @cached_property
@@ -82,6 +80,6 @@ class Survey:
         else:
             recording.calls.append(call)
 
-    def mark_file(self, recording: Recording, label: str, columns: Mapping[str, str] | None = None) -> None:
+    def mark_file(self, recording: Recording, label: str) -> None:
         """Add a label that has no times."""
-        self.mark(recording, Call(label, 0.0, recording.sound.seconds, timed=False, columns=columns or {}))
+        self.mark(recording, Call(label, 0.0, recording.sound.seconds, timed=False))

@@ -6,6 +6,7 @@ they wrap around.
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import struct
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import soundfile
 
 SAMPLE_BYTES = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")  # how the tags that players append begin
@@ -52,17 +54,14 @@ class Wav:
 
     def read(self, path: Path, subtype: str, channels: int, start: int, stop: int) -> np.ndarray:
         """Samples start..stop as (samples, channels) float32, whatever length the header states."""
-        width = SAMPLE_BYTES[subtype]
-        offset = self.data_start + start * channels * width
-        stored = np.fromfile(path, np.uint8, (stop - start) * channels * width, offset=offset)
-        if subtype in ("FLOAT", "DOUBLE"):
-            samples = stored.view(f"<f{width}")
-        elif subtype == "PCM_U8":
-            samples = stored / 128 - 1
-        else:
-            widened = np.pad(stored.reshape(-1, width), ((0, 0), (4 - width, 0)))
-            samples = widened.view("<i4") / 2**31
-        return samples.astype(np.float32).reshape(-1, channels)
+        frame_bytes = channels * SAMPLE_BYTES[subtype]
+        stored = np.fromfile(
+            path, np.uint8, (stop - start) * frame_bytes, offset=self.data_start + start * frame_bytes
+        )
+        with soundfile.SoundFile(
+            io.BytesIO(stored.tobytes()), "r", 1, channels, subtype, "LITTLE", "RAW"
+        ) as file:
+            return file.read(dtype="float32", always_2d=True)
 
 
 def _chunks(file: BinaryIO, position: int) -> list[Chunk]:

@@ -1,7 +1,5 @@
 """Cuts recordings into segments, and says where in each the network's windows lie."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

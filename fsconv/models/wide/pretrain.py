@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fsconv.extras import require
 from fsconv.modules import as_shape
 from fsconv.shape import Shape
 
@@ -55,6 +56,7 @@ class Kernels:
 
     def picture(self) -> Image:
         """A grid of grey or RGB kernels, each at full contrast, with zero as mid-grey."""
+        require("plots")
         from PIL.Image import Resampling, fromarray
 
         if (channels := self.weight.shape[1]) not in (1, 3):

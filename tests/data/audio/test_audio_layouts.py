@@ -172,6 +172,20 @@ def test_audacity_labels_with_and_without_frequency_rows(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("cell", "label"),
+    [
+        ('"barn\towl"', "barn owl"),
+        ('"barn owl"\t"far"', "barn owl"),
+        ('"tsip" call\t', '"tsip" call'),
+        ("owl\tfar", "owl"),
+    ],
+)
+def test_quotes_and_tabs_in_an_audacity_label(tmp_path, cell, label):
+    folder(tmp_path, {"a.wav": 2, "a.txt": f"0.25\t0.5\t{cell}\n1\t1.5\twren\n"})
+    assert calls(tmp_path) == {"a.wav": [(label, 0.25, 0.5), ("wren", 1, 1.5)]}
+
+
 def test_a_background_folder_is_no_class(tmp_path):
     folder(tmp_path, {"owl/a.wav": 1, "noise/a.wav": 1})
     assert calls(tmp_path, background=[tmp_path / "noise"]) == {
