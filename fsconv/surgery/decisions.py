@@ -11,7 +11,7 @@ from fsconv.modules import ShapedLayer
 from fsconv.shape import MAX_TAPS, Shape
 from fsconv.surgery import layers
 from fsconv.surgery.masks import lookup, used_taps
-from fsconv.surgery.packing import Surroundings, pack, replacement_obstacle
+from fsconv.surgery.packing import Surroundings, pack, packing_obstacle
 from fsconv.surgery.plan import LayerPlan
 from fsconv.surgery.probe import Findings, Unconvertible, examine
 from fsconv.surgery.replacing import Replacement
@@ -97,9 +97,7 @@ def _decide_layer(
     shape = _shape_of(live)
 
     if surroundings is not None:
-        obstacle = replacement_obstacle(layer, found, surroundings)
-        if not obstacle and layers.has_user_hooks(layer):
-            obstacle = "it has hooks"
+        obstacle = packing_obstacle(layer, found, surroundings)
         if not obstacle:
             return Decision(
                 layer, LayerPlan(name, "pack", reason, shape), replacement=pack(layer, found, shape)

@@ -76,12 +76,23 @@ def to_dense(model: nn.Module, masked: bool = True) -> nn.Module:
             _check_masks_open(name, layer, found)
             changes.append(partial(_open_masks, layer, found))
 
+    _check_no_hooks_are_lost(model, replacements)
     for layer in converted:
         uninstall(layer)
     for change in changes:
         change()
     update_optimizers(replacements)
     return replace_layers(model, replacements)
+
+
+def _check_no_hooks_are_lost(model: nn.Module, replacements: list[Replacement]) -> None:
+    replaced = {replacement.old for replacement in replacements}
+    for name, layer in model.named_modules():
+        if layer in replaced and layers.has_weight_hooks(layer):
+            raise ValueError(
+                f"the weight of layer {name!r} has gradient hooks, which would be lost with it; "
+                "remove them, and register them on the dense weight afterwards"
+            )
 
 
 # Shaped layers

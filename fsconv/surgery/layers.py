@@ -116,8 +116,14 @@ def sets_weight(hook: Any) -> bool:
     return isinstance(hook, prune.BasePruningMethod) or type(hook).__module__.startswith("torch.nn.utils.")
 
 
+def has_weight_hooks(layer: nn.Module) -> bool:
+    """Whether hooks wait for the gradient of the layer's weight. They expect it in its present size."""
+    weights = weight_parameters(layer)
+    return any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights)
+
+
 def has_user_hooks(layer: nn.Module) -> bool:
-    if layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+    if layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks or has_weight_hooks(layer):
         return True
     return not all(sets_weight(hook) for hook in layer._forward_pre_hooks.values())
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 
 class Successor(NamedTuple):
@@ -34,6 +34,9 @@ def replace_parameters(successors: Mapping[Tensor, Successor]) -> None:
         placed: set[Tensor] = set()
         for group in optimizer.param_groups:
             _replace_in_group(group, successors, placed)
+        if placed and isinstance(optimizer, LBFGS):  # its history and its count span all of its parameters
+            optimizer.state.clear()
+            optimizer._numel_cache = None
         for old in successors.keys() & optimizer.state.keys():
             state = _resized_state(optimizer.state.pop(old), old, successors[old])
             if state:
@@ -51,6 +54,26 @@ def clear_holes(holes: Mapping[Tensor, np.ndarray]) -> None:
         for value in [weight.grad, *states]:
             if isinstance(value, Tensor) and value.shape == weight.shape:
                 value.masked_fill_(torch.tensor(mask, device=value.device), 0)
+
+
+def parameters_with_fixed_state() -> set[Tensor]:
+    """Those for which a running optimizer holds a state that cannot be resized element by element."""
+    found: set[Tensor] = set()
+    for optimizer in _all_optimizers():
+        if isinstance(optimizer, LBFGS) and optimizer.state:
+            found.update(optimizer.param_groups[0]["params"])
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, Tensor) and not _is_elementwise(state, parameter):
+                found.add(parameter)
+    return found
+
+
+def _is_elementwise(state: dict[str, Any], parameter: Tensor) -> bool:
+    return all(value.shape == parameter.shape for value in _arrays(state).values())
+
+
+def _arrays(state: dict[str, Any]) -> dict[str, Tensor]:
+    return {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim > 0}
 
 
 def _all_optimizers() -> list[Optimizer]:
@@ -78,10 +101,9 @@ def _replace_in_group(
 
 def _resized_state(state: dict[str, Any], old: Tensor, successor: Successor) -> dict[str, Any]:
     """Empty if the state is not element by element, as Adafactor's is not; the optimizer then starts anew."""
-    arrays = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim > 0}
-    if successor.resize is None or any(value.shape != old.shape for value in arrays.values()):
+    if successor.resize is None or not _is_elementwise(state, old):
         return {}
-    for key, value in arrays.items():
+    for key, value in _arrays(state).items():
         # Fused optimizers need the state in the Parameter's own layout.
         resized = torch.empty_like(successor.parameter, dtype=value.dtype, device=value.device)
         state[key] = resized.copy_(successor.resize(value))

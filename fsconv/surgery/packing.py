@@ -6,6 +6,7 @@ So this module also reads the names that the code uses, and packs a layer only i
 
 import inspect
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from types import CodeType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn.utils import parametrize
 
 from fsconv.shape import Shape
 from fsconv.surgery import layers
+from fsconv.surgery.optimizers import parameters_with_fixed_state
 from fsconv.surgery.origin import remember_origin
 from fsconv.surgery.probe import Findings
 from fsconv.surgery.replacing import Replacement
@@ -46,6 +48,10 @@ class Surroundings:
                 self._parents.setdefault(child, []).append(parent)
         self._names: dict[nn.Module, set[str]] = {}
 
+    @cached_property
+    def fixed_by_optimizers(self) -> set[Tensor]:
+        return parameters_with_fixed_state()
+
     def ancestor_that_names(self, layer: nn.Module, names: frozenset[str]) -> nn.Module | None:
         """A module around `layer` whose methods or hooks use one of these names."""
         for parent in self._parents.get(layer, []):
@@ -71,6 +77,17 @@ def replacement_obstacle(layer: Any, found: Findings, surroundings: Surroundings
     ancestor = surroundings.ancestor_that_names(layer, _DENSE_NAMES | mask_names)
     if ancestor is not None:
         return f"{type(ancestor).__name__} may use its dense weight or mask"
+    return ""
+
+
+def packing_obstacle(layer: Any, found: Findings, surroundings: Surroundings) -> str:
+    """Why `compact=True` would lose something of this layer or of its training; empty if it would not."""
+    if obstacle := replacement_obstacle(layer, found, surroundings):
+        return obstacle
+    if layers.has_user_hooks(layer):
+        return "it has hooks"
+    if surroundings.fixed_by_optimizers.intersection(layers.weight_parameters(layer)):
+        return "the state of its optimizer cannot be resized"
     return ""
 
 

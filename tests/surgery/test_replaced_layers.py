@@ -148,6 +148,68 @@ def test_an_optimizer_goes_on_through_packing_and_back(style, make_optimizer):
     assert set(optimizer.param_groups[0]["params"]) == set(optimizer.state) == set(model.parameters())
 
 
+def step_with_closure(model, optimizer):
+    x = torch.randn(2, 3, 8, 7, generator=torch.Generator().manual_seed(1))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        return loss
+
+    return optimizer.step(closure).detach()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, lambda p: torch.optim.LBFGS(p, 0.1, max_iter=2)])
+def test_a_layer_is_not_packed_under_an_optimizer_whose_state_would_be_lost(kind):
+    stock = network(Multiplying)
+    model = copy.deepcopy(stock)
+    runs = [(net, kind(net.parameters())) for net in (model, stock)]
+    for run in runs:
+        step_with_closure(*run)
+    assert "its optimizer cannot be resized" in plan_conversion(model, compact=True).layers[0].reason
+    convert(model, compact=True)
+    for run in runs:
+        step_with_closure(*run)
+    assert_close(model.state_dict(), stock.state_dict())
+
+
+def test_lbfgs_starts_afresh_on_dense_weights():
+    model = convert(network(Multiplying), compact=True)
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=2)
+    step_with_closure(model, optimizer)
+    fresh = copy.deepcopy(to_dense(model))
+    step_with_closure(model, optimizer)
+    step_with_closure(fresh, torch.optim.LBFGS(fresh.parameters(), 0.1, max_iter=2))
+    assert_close(model.state_dict(), fresh.state_dict())
+
+
+def halve_gradient(weight):
+    weight.grad /= 2
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda weight: weight.register_hook(lambda grad: grad / 2),
+        lambda weight: weight.register_post_accumulate_grad_hook(halve_gradient),
+    ],
+)
+def test_a_hook_on_a_weight_is_never_dropped(register):
+    stock = network(Multiplying)
+    model = copy.deepcopy(stock)
+    for net in (model, stock):
+        register(net[0].weight)
+    assert_close(train(convert(model, compact=True)), train(stock))
+
+    handle = register(model[2].weight)
+    with pytest.raises(ValueError, match="layer '2' has gradient hooks"):
+        to_dense(model)
+    assert list(fsconv.converted_layers(model)) == ["0", "2"]
+    handle.remove()
+    assert type(to_dense(model)[2]) is Multiplying
+
+
 def test_planning_leaves_optimizers_alone():
     model = network(pruned)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
