@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 from fsconv.atomic import atomic
 from fsconv.data.errors import InputError
+from fsconv.data.receipts import reports_in
 
 GZIP_MAGIC = b"\x1f\x8b"
 Paths = str | Path | Sequence[str | Path]
@@ -30,10 +31,11 @@ def is_gzipped(file: io.BufferedReader) -> bool:
     return file.peek(len(GZIP_MAGIC)).startswith(GZIP_MAGIC)
 
 
-def find_files(inputs: Iterable[str | Path], suffixes: Collection[str]) -> list[Path]:
+def find_files(inputs: Iterable[str | Path], suffixes: Collection[str] | None) -> list[Path]:
     """The named files, and the files under the named folders that have one of `suffixes`, sorted.
 
-    Hidden entries are passed over. Linked folders are followed, but never in a circle.
+    None stands for any suffix. Hidden entries and fsconv's own reports are passed over. Linked folders are
+    followed, but never in a circle.
     """
     found: list[Path] = []
     for path in map(Path, inputs):
@@ -43,16 +45,18 @@ def find_files(inputs: Iterable[str | Path], suffixes: Collection[str]) -> list[
     return found
 
 
-def _walk(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, suffixes: Collection[str] | None, above: frozenset[Path]) -> Iterator[Path]:
     real = folder.resolve()
     if real in above:
         return
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__MACOSX":
+    entries = sorted(folder.iterdir())
+    reports = reports_in(entries)
+    for path in entries:
+        if path.name.startswith(".") or path.name == "__MACOSX" or path in reports:
             continue
         if path.is_dir():
             yield from _walk(path, suffixes, above | {real})
-        elif suffix(path) in suffixes:
+        elif suffixes is None or suffix(path) in suffixes:
             yield path
 
 

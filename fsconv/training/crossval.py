@@ -12,6 +12,7 @@ from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths
 from fsconv.data.progress import quietly, say
+from fsconv.data.receipts import EVALUATE_RECEIPT
 from fsconv.fields.interfaces import Reader
 from fsconv.training import store
 from fsconv.training.batches import Windows
@@ -85,7 +86,7 @@ def _outputs(out: Path, only_folds: list[int], data: Paths) -> Outputs:
         reported = sorted({row["fold"] for row in earlier["tables"]["folds"]})
         if earlier.get("only_folds", reported) != only_folds:  # version 0.2 did not write that entry
             out = out / "-".join(["only-folds", *map(str, only_folds)])
-    return Outputs(out, FILES, is_of_report, out / ".evaluate.receipt", as_paths(data))
+    return Outputs(out, FILES, is_of_report, out / EVALUATE_RECEIPT, as_paths(data))
 
 
 def _reading(config: Config) -> str:

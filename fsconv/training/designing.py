@@ -6,6 +6,7 @@ from typing import Any, Literal
 from fsconv.data.files import Paths, as_paths
 from fsconv.data.omissions import write_omissions
 from fsconv.data.progress import quietly
+from fsconv.data.receipts import SHAPES_RECEIPT
 from fsconv.shaping.design import Design
 from fsconv.training.config import make_config
 from fsconv.training.options import Run, take
@@ -25,7 +26,7 @@ def design(data: Paths, preset: str, out: str | Path, **options: Any) -> Design:
     """
     run, out = take(Run, options), Path(out)
     config = make_config(preset, "shaped", options)
-    outputs = Outputs(out, FILES, is_of_design, out / ".shapes.receipt", as_paths(data))
+    outputs = Outputs(out, FILES, is_of_design, out / SHAPES_RECEIPT, as_paths(data))
     outputs.check()
     device = choose_device(run.device)
     with quietly(run.quiet):

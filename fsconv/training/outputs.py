@@ -1,11 +1,10 @@
 """What a command may replace: only a file that fsconv wrote, and that has not been changed since.
 
 Every command writes through `Outputs`. It keeps a hidden receipt beside the files, with the digest of each,
-so a table that was corrected by hand is the user's from then on. A file with no receipt is replaced only if
-`recognise` knows its form: models name their own format, and version 0.2 wrote no receipts.
+so a table that was corrected by hand is the user's from then on. Where there is no receipt, a file is
+replaced only if `recognise` knows its form: models name their own format, and version 0.2 wrote no receipts.
 """
 
-import json
 import os
 import shutil
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import write_json
+from fsconv.data.receipts import OMISSIONS_ENDING, read_receipt
 from fsconv.training.recognition import is_omissions
 from fsconv.training.store import file_digest
 
@@ -47,7 +47,7 @@ class Outputs:
             self._publish({path.relative_to(scratch).as_posix(): path for path in files})
 
     def _check(self, names: Sequence[str]) -> None:
-        receipt = self._read_receipt()
+        receipt = read_receipt(self.receipt)
         for name in names:
             path = self.folder / name
             nearest_folder(path.parent)
@@ -62,12 +62,12 @@ class Outputs:
             way_out = "and would be lost; move it, or choose another --out"
             if name in receipt and file_digest(path) not in receipt[name]:
                 raise InputError(f"this has changed since fsconv wrote it, {way_out}", path)
-            if name not in receipt and not self.recognise(path):
+            if name not in receipt and (receipt or not self.recognise(path)):
                 raise InputError(f"this is no earlier output of this command, {way_out}", path)
 
     def _publish(self, files: dict[str, Path]) -> None:
         self._check([name for name in files if name not in self.names])
-        earlier = self._read_receipt()
+        earlier = read_receipt(self.receipt)
         digests = {name: [file_digest(path)] for name, path in files.items()}
         # A run that is killed among the renames leaves old and new files, so both count until the end.
         present = [name for name in {*self.names, *files} if (self.folder / name).exists()]
@@ -84,16 +84,6 @@ class Outputs:
             earlier.pop(name, None)
         self._write_receipt(earlier | digests)
 
-    def _read_receipt(self) -> dict[str, list[str]]:
-        """The digests that each file may have."""
-        if self.receipt is None or not self.receipt.exists():
-            return {}
-        try:
-            files = json.loads(self.receipt.read_bytes())["files"]
-            return {name: list(digests) for name, digests in files.items()}
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise InputError("this receipt of earlier output is damaged; delete it", self.receipt) from None
-
     def _write_receipt(self, files: dict[str, list[str]]) -> None:
         if self.receipt is not None:
             write_json(self.receipt, {"version": RECEIPT_VERSION, "files": files})
@@ -107,7 +97,7 @@ def one_file(
     def recognise(path: Path) -> bool:
         return is_ours(path) if path == out else is_omissions(path)
 
-    return Outputs(out.parent, [out.name, f"{out.name}.skipped.csv"], recognise, receipt, inputs)
+    return Outputs(out.parent, [out.name, out.name + OMISSIONS_ENDING], recognise, receipt, inputs)
 
 
 def nearest_folder(folder: Path) -> Path:

@@ -14,8 +14,9 @@ import numpy as np
 from fsconv import __version__
 from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths, find_files, suffix
-from fsconv.data.omissions import Omission, write_omissions
+from fsconv.data.omissions import Omission, files_of_other_kinds, write_omissions
 from fsconv.data.progress import counted, progress, quietly, say
+from fsconv.data.receipts import receipt_of
 from fsconv.fields.interfaces import Scanner, Tagged, Tally
 from fsconv.training.journal import Journal, stamp
 from fsconv.training.model import Model, load_model
@@ -56,7 +57,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     # A setting may name a file, such as the genome.
     named = [Path(model), *(Path(value) for value in vars(loaded.preset).values() if isinstance(value, str))]
     table = followed(out)
-    outputs = one_file(table, is_scores, table.parent / f".{table.name}.receipt", [*named, *given])
+    outputs = one_file(table, is_scores, receipt_of(table), [*named, *given])
     outputs.check()
     table_name, omissions_name = outputs.names
     files = _inputs(given, scanner.suffixes, outputs)
@@ -73,6 +74,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
         if len(skipped) == len(files):
             path, cause = skipped[0]
             raise InputError(cause if len(files) == 1 else f"{cause} (and no other file could be read)", path)
+        omissions += files_of_other_kinds(given, scanner.suffixes, [*named, table])
         journal.save()
         with outputs.writing() as folder:
             write_omissions(folder / omissions_name, omissions)
@@ -83,8 +85,10 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
 
 def _inputs(given: Sequence[Path], suffixes: Sequence[str], outputs: Outputs) -> list[Path]:
     """The files to score. An earlier output in one of the folders is none of them."""
+    named = set(given)
     ours = {(outputs.folder / name).resolve() for name in outputs.names}
     files = [path for path in find_files(given, suffixes) if path.resolve() not in ours]
+    files = [path for path in files if path in named or not receipt_of(path).exists()]
     if not files:
         raise InputError(f"no files ending in {', '.join(suffixes)}", given[0] if given else None)
     return files

@@ -8,6 +8,7 @@ from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths
 from fsconv.data.groups import regroup
 from fsconv.data.labels import check_classes
+from fsconv.data.omissions import files_of_other_kinds
 from fsconv.data.progress import counted, say, shortened
 from fsconv.fields.interfaces import Reader
 from fsconv.fields.preset import Preset
@@ -27,6 +28,8 @@ def read(paths: Paths, preset: Preset, run: Run, cache: Path, for_training: bool
     data = Dataset(cache, run.group)
     reader = parts_of(preset).reader(data)
     reader.read(preset, paths)
+    used = {*data.tables, *(segment.path for segment in data.segments if segment.path)}
+    data.omissions += files_of_other_kinds(paths, parts_of(preset).scanner.suffixes, used)
     if not data.segments:
         left_out = f"; left out {data.omissions[0]}" if data.omissions else ""
         raise InputError(f"no labelled data was found{left_out}", paths[0] if paths else None)

@@ -170,3 +170,12 @@ def test_train_and_info_say_what_the_model_learnt_from(omitting, capsys):
     assert run("evaluate") == 0
     stored = load_model("out/m").training["data"]
     assert json.loads(Path("out/report.json").read_text())["data"]["omissions"] == stored["omissions"]
+
+
+def test_a_users_picture_is_not_replaced_beside_a_receipt():
+    assert run("shapes") == 0
+    receipt = Path("out/.shapes.receipt")
+    content = json.loads(receipt.read_text())
+    del content["files"]["shapes.png"]  # as with kernels.png, which only some runs write
+    receipt.write_text(json.dumps(content))
+    assert run("shapes") == 2

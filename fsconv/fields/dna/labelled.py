@@ -12,6 +12,7 @@ from fsconv.data.files import find_files, suffix
 from fsconv.data.labels import folder_labels
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
+from fsconv.data.receipts import receipt_of
 from fsconv.fields.dna.bases import reverse_complement
 from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.grouping import Origin, group_sequences
@@ -55,6 +56,7 @@ def _choose_files(path: Path, genome: Genome | None, data: Dataset) -> list[Path
     found = find_files([path], SUFFIXES + UNREAD)
     if not path.is_dir():
         return found
+    found = [file for file in found if not receipt_of(file).exists()]  # not our own scores
     found = [file for file in found if genome is None or not file.samefile(genome.path)]
     sites, fasta = ([file for file in found if suffix(file) in kinds] for kinds in (SITES, FASTA))
     if sites and (genome is not None or len(fasta) < 2):

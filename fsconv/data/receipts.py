@@ -1,0 +1,39 @@
+"""The hidden receipts by which fsconv knows its own output, and so never takes it for data."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from fsconv.data.errors import InputError
+
+EVALUATE_RECEIPT = ".evaluate.receipt"
+SHAPES_RECEIPT = ".shapes.receipt"
+OMISSIONS_ENDING = ".skipped.csv"  # after the name of the model or table that it belongs to
+
+
+def receipt_of(table: Path) -> Path:
+    """Where `predict` keeps the receipt of a table."""
+    return table.with_name(f".{table.name}.receipt")
+
+
+def read_receipt(receipt: Path | None) -> dict[str, list[str]]:
+    """The digests that each file may have, by its name from the receipt's folder."""
+    if receipt is None or not receipt.exists():
+        return {}
+    try:
+        files = json.loads(receipt.read_bytes())["files"]
+        return {name: list(digests) for name, digests in files.items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InputError("this receipt of earlier output is damaged; delete it", receipt) from None
+
+
+def reports_in(entries: Sequence[Path]) -> set[Path]:
+    """Of a folder's entries, the output of `evaluate` and `shapes`, and the lists of what was left out.
+
+    None of it is data, though its pictures and tables could pass for some.
+    """
+    reports = {path for path in entries if path.name.endswith(OMISSIONS_ENDING)}
+    for path in entries:
+        if path.name in (EVALUATE_RECEIPT, SHAPES_RECEIPT):
+            reports.update(path.parent / name for name in read_receipt(path))
+    return reports
