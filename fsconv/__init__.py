@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from fsconv.integration import register_with_torch
+from fsconv.integration import register_with_libraries
 from fsconv.lazy import lazy_exports
 
 __version__ = "0.2.0"
 
-register_with_torch()
+register_with_libraries()
 
 if TYPE_CHECKING:
     from fsconv import backends as backends

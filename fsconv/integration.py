@@ -1,6 +1,6 @@
-"""Registers fsconv with `torch.load` and with torch's FLOP counter.
+"""Registers fsconv with `torch.load`, torch's FLOP counter and PyYAML.
 
-Both look their registrations up before any layer of ours need exist, and `import fsconv` must not wait for
+They look their registrations up before any layer of ours need exist, and `import fsconv` must not wait for
 torch. So each registration runs as soon as the module that it concerns has been imported, by anyone.
 """
 
@@ -13,9 +13,10 @@ from types import ModuleType
 from typing import Any
 
 
-def register_with_torch() -> None:
+def register_with_libraries() -> None:
     after_import("torch", _allow_shapes_in_checkpoints)
     after_import("torch.utils.flop_counter", lambda: import_module("fsconv.flops"))
+    after_import("yaml", _allow_shapes_in_yaml)
 
 
 def _allow_shapes_in_checkpoints() -> None:
@@ -25,6 +26,19 @@ def _allow_shapes_in_checkpoints() -> None:
     from fsconv.shape import _restore
 
     torch.serialization.add_safe_globals([_restore])
+
+
+def _allow_shapes_in_yaml() -> None:
+    """Lightning writes hparams.yaml with `yaml.dump`, and reads it with `full_load`, which calls nothing."""
+    import yaml  # type: ignore[import-untyped]
+
+    def construct(loader: Any, node: Any) -> Any:
+        from fsconv.shape import _restore
+
+        return _restore(*loader.construct_sequence(node, deep=True))
+
+    tag = "tag:yaml.org,2002:python/object/apply:fsconv.shape._restore"
+    yaml.add_constructor(tag, construct, Loader=yaml.FullLoader)
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:

@@ -24,7 +24,8 @@ def load(model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -
     """Installs the shaped layers that a checkpoint describes, in place, and loads the checkpoint.
 
     This rebuilds a model that `shape_filters` or `convert(compact=True)` has changed, without any data.
-    Hooks and existing optimizers go on with the new layers. After an error the model has its old layers.
+    Module hooks and existing optimizers go on with the new layers. After an error the model has its old
+    layers.
 
     Args:
         model: The model as its class builds it. If it is on the meta device, it takes the checkpoint's own
@@ -85,6 +86,8 @@ def _has_plain_weight(layer: Any) -> bool:
 
 
 def _reshaped(layer: Any, shape: Shape, has_channel_mask: bool) -> Any:
+    if layers.has_weight_hooks(layer):
+        raise ValueError("hooks on its weight's gradient would be lost; register them after loading")
     stock = layers.stock_class(layer)
     if isinstance(layer, layers.FUSED):
         kind: type = type(layer)

@@ -1,14 +1,17 @@
 """Shaped layers under the tools that save, load, shard and count models.
 
-The tests of transformers, accelerate and Lightning run where those are installed. What they rely on is
-tested without them too.
+transformers, accelerate and Lightning come with the `test` extra. What they rely on is tested without them
+too.
 """
 
 import copy
 import io
+import os
 import pickle
 import subprocess
 import sys
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,43 +70,53 @@ def test_an_ensemble_runs_under_vmap(x):
     assert_close(outputs, torch.stack([model(x) for model in models]))
 
 
-@pytest.fixture
-def process_group(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-def test_a_sharded_model_trains_and_goes_through_a_distributed_checkpoint(process_group, tmp_path, x):
+def train_and_restore_shards(rank, folder, x):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
     from torch.distributed.fsdp import fully_shard
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=2), world_size=2, rank=rank)
+    torch.manual_seed(0)
+
     def sharded(model):
-        return fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,)))
+        return fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
 
     def restored(shape):
         with torch.device("meta"):
             model = net(shape)
         sharded(model).to_empty(device="cpu")
         state = get_model_state_dict(model)
-        checkpoint.load(state, checkpoint_id=tmp_path / "saved")
+        checkpoint.load(state, checkpoint_id=folder / "saved")
         set_model_state_dict(model, state)
         return model
 
     plain = net()
     model = sharded(copy.deepcopy(plain))
-    for each in plain, model:
-        each(x).square().mean().backward()
+    for each, batch in (plain, x), (model, x.chunk(2)[rank]):
+        each(batch).square().mean().backward()
         torch.optim.SGD(each.parameters(), 0.1).step()
-    checkpoint.save(get_model_state_dict(model), checkpoint_id=tmp_path / "saved")
+    assert model[0].weight.to_local().shape == (2, 4, len(CROSS))
+    checkpoint.save(get_model_state_dict(model), checkpoint_id=folder / "saved")
     assert_close(restored(CROSS)(x), plain(x))
     with pytest.raises(RuntimeError, match="another shape"):
         restored(OTHER)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
-def test_transformers_saves_and_loads(tmp_path, x):
+def test_a_sharded_model_trains_and_goes_through_a_distributed_checkpoint(tmp_path, x):
+    # This raises what a rank raises. Spawned ranks would shut Python down, which gloo's threads can abort.
+    torch.multiprocessing.start_processes(
+        train_and_restore_shards, (tmp_path, x), 2, start_method="forkserver"
+    )
+
+
+def test_transformers_saves_and_loads(tmp_path, monkeypatch, x):
+    # transformers imports a package `kernels`, which ours would hide after `python -m pytest`.
+    checkout = Path(__file__).resolve().parents[1]
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if Path(entry).resolve() != checkout])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     transformers = pytest.importorskip("transformers")
 
     class Config(transformers.PretrainedConfig):
@@ -118,10 +131,17 @@ def test_transformers_saves_and_loads(tmp_path, x):
             self.head = fsconv.Conv1d(2, 2, 3) if head else None
             self.post_init()
 
+        def _init_weights(self, module):
+            super()._init_weights(module)
+            if isinstance(module, fsconv.modules.ShapedLayer):
+                module.reset_parameters()
+
     saved = Model(Config())
     saved.save_pretrained(tmp_path)
     assert torch.equal(Model.from_pretrained(tmp_path).net(x), saved.net(x))
-    assert torch.equal(Model.from_pretrained(tmp_path, head=True).net(x), saved.net(x))
+    with_head = Model.from_pretrained(tmp_path, head=True)
+    assert torch.equal(with_head.net(x), saved.net(x))
+    assert 0.1 < with_head.head.weight.abs().max() <= 6**-0.5
     with pytest.raises(ValueError, match="another shape"):
         Model.from_pretrained(tmp_path, shape=OTHER)
 
@@ -164,9 +184,10 @@ def test_lightning_keeps_a_shape_among_its_hyperparameters(tmp_path, x):
     saved = Model(OTHER)
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=tmp_path)
     trainer.fit(saved, torch.utils.data.DataLoader(x))
-    loaded = Model.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, weights_only=True)
-    assert loaded.hparams.shape == OTHER
-    assert torch.equal(loaded.net(x), saved.net(x))
+    for options in {"weights_only": True}, {"hparams_file": f"{trainer.log_dir}/hparams.yaml"}:
+        loaded = Model.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, **options)
+        assert loaded.hparams.shape == OTHER
+        assert torch.equal(loaded.net(x), saved.net(x))
 
 
 def test_torch_load_reads_a_shape_by_default():

@@ -44,6 +44,13 @@ def test_a_model_with_designed_shapes_is_rebuilt_without_the_data(designed, devi
     assert not any(buffer.is_meta for buffer in fresh.buffers())
 
 
+def test_hooks_on_a_weight_are_not_dropped(designed):
+    fresh = stock()
+    fresh[0].weight.register_hook(torch.sign)
+    with pytest.raises(ValueError, match=r"layer '0' .* hooks"):
+        fsconv.load(fresh, designed[0].state_dict())
+
+
 def test_an_existing_optimizer_trains_the_new_layers(designed):
     fresh = stock()
     optimizer = torch.optim.SGD(fresh.parameters(), 0.1)
