@@ -26,6 +26,8 @@ TABLES = {
     "layer-memory": "overhead:layer_memory",
     "converted": "public_models:converted_models",
     "conversion": "surgery:conversion_cost",
+    "sampling": "sampling:sampling",
+    "recipes": "recipes:recipes",
     "design": "shaping:design",
     "wide": "wide:wide_layer",
     "wide-memory": "wide:wide_memory",
