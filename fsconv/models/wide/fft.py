@@ -16,7 +16,7 @@ from torch import Tensor
 from fsconv.torch_internals import is_transformed, needs_stock_ops
 
 # Pixels in a tile. Each CPU thread wants its share in its own cache, and an accelerator wants few launches.
-_CPU_TILE = 1 << 17  # for each thread
+_CPU_TILE = 1 << 18  # for each thread
 _ACCELERATOR_TILE = 1 << 25
 
 
