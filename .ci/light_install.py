@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fsconv
 
-for extra in ("matplotlib", "PIL", "pysam", "safetensors", "sklearn", "soundfile"):
+for extra in ("matplotlib", "PIL", "pysam", "pydantic", "safetensors", "sklearn", "soundfile"):
     assert find_spec(extra) is None, f"{extra} came with the wheel"
 
 for name in ("py.typed", "kernels/halo_conv.cu", "kernels/hopper.h"):
