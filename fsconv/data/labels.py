@@ -7,6 +7,7 @@ judges the classes of the whole data set.
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from os.path import abspath
@@ -22,9 +23,12 @@ FEW_CLASSES = 10  # up to this many, rare classes are no sign of measurements or
 NO_CALL = "nocall"  # BirdNET's label for a stretch in which it found nothing
 
 # As R, pandas, Excel, SQL, Weka and VCF write a missing value. `none` and `unknown` are classes.
-_MISSING = {"", ".", "?", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
+_MISSING = re.compile(r"|[.?]|NA|\\N|(?i:<NA>|#?N/A|N\.A\.|NaN|NULL|#(REF|VALUE|DIV/0|NUM|NULL)!|#NAME\?)")
 _BACKGROUND_FOLDERS = {"noise", "other", "background", "silence", NO_CALL}
-_SPLIT = re.compile(r"(train(ing)?|test(ing)?|val|valid|validation|dev)([\W_]?set)?", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(ing)?|test(ing)?|e?val|valid|validation|dev|holdout)([\W_]?set)?(?![a-z])",
+    re.IGNORECASE,
+)
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d*)?|\.\d+)([eE][+-]\d\d?)?", re.ASCII)
 
 
@@ -39,12 +43,12 @@ class ClassNames:
         """The class that `label` stands for, or None if it is a missing value."""
         if label not in self._by_label:
             name = _tidy(label)
-            self._by_label[label] = None if name in _MISSING else self._by_key.setdefault(_key(name), name)
+            self._by_label[label] = None if is_missing(name) else self._by_key.setdefault(_key(name), name)
         return self._by_label[label]
 
 
 def is_missing(text: str) -> bool:
-    return _tidy(text) in _MISSING
+    return bool(_MISSING.fullmatch(_tidy(text)))
 
 
 def same_class(label: str, other: str) -> bool:
@@ -131,11 +135,17 @@ def _check_folder_labels(labels: Mapping[Path, str]) -> None:
 
 
 def _refuse_splits(names: Iterable[str], path: Path | None) -> None:
-    """Stop before files or folders called `train` and `test` are taken for classes."""
-    splits = sorted(filter(_SPLIT.fullmatch, set(names)))
-    if len(splits) > 1:
-        cause = f"{', '.join(splits)} are splits, not classes"
-        raise InputError(f"{cause}; name the folders that hold the classes, or the labelled tables", path)
+    """Stop before files or folders called `train` and `test`, or `a_train` and `a_test`, are classes."""
+    by_rest = defaultdict(list)
+    for name in sorted(filter(_SPLIT.search, set(names))):
+        by_rest[_SPLIT.sub("", name).casefold()].append(name)
+    for splits in by_rest.values():
+        if len(splits) > 1:
+            raise InputError(
+                f"{', '.join(splits)} are splits, not classes; name the folders that hold the classes or "
+                "the labelled tables, or move each class's files into a folder of its own",
+                path,
+            )
 
 
 def sound_folder_labels(folder: str) -> list[str]:

@@ -81,6 +81,7 @@ def read(kind, paths, **settings):
         (["0", "1.0", "1", "0.0"], {"0": 2, "1": 2}),
         (["a", "A", "none"], {"a": 1, "A": 1, "none": 1}),
         (["0", "NA", "1", "", "NaN"], {"0": 1, "1": 1}),
+        (["Na", "#REF!", "K", "NAN", "#DIV/0!", "Null"], {"Na": 1, "K": 1}),
     ],
 )
 def test_labels_in_tables(tmp_path, kind, labels, expected):
@@ -129,6 +130,8 @@ def test_labels_from_folders(tmp_path, kind, folders, given):
     ("folders", "given", "cause"),
     [
         ("train/pos test/neg", ".", "splits, not classes"),
+        ("seg_train/pos seg_test/neg", ".", "splits, not classes"),
+        ("pos-train2 pos-val2 neg", ".", "splits, not classes"),
         ("pos neg NA", ".", "missing label"),
         ("pos neg/siteA", "pos neg", "either this folder"),
     ],
@@ -136,3 +139,15 @@ def test_labels_from_folders(tmp_path, kind, folders, given):
 def test_unclear_folders_are_refused(tmp_path, kind, folders, given, cause):
     with pytest.raises(InputError, match=cause):
         read_folders(tmp_path, kind, folders, given)
+
+
+def test_classes_may_have_the_word_of_a_split_in_their_names(tmp_path):
+    assert len(read_folders(tmp_path, "png", "train_horn test_tone oval arrival", ".")) == 4
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_a_sample_that_was_copied_into_two_classes_is_not_learnt(tmp_path, kind):
+    for name, seed in (("pos/a", 0), ("pos/b", 1), ("neg/a", 2), ("neg/b", 1)):
+        write_sample(tmp_path / f"{name}.{kind}", seed)
+    with pytest.raises(InputError, match="2 of 4 samples have two labels"):
+        read(kind, [tmp_path])

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from fsconv.data.conflicts import leave_out_conflicts
 from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
 from fsconv.data.progress import listing, progress
@@ -51,6 +52,8 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         add_calls(data, self.recordings, self._cutter, self.detector)
         if self.detector:
             add_background(data, complete, self._cutter)
+        else:
+            leave_out_conflicts(data)
         link_recordings(data, self.recordings, max(COMPARISON_RATE, self.spectrogram.rate // 4))
 
     def _cutter(self, recording: Recording) -> Cutter:
