@@ -10,14 +10,18 @@ from fsconv.data.omissions import Omission
 MAX_CONFLICTS = 0.1  # of all samples; more are no slips, but classes that don't exclude each other
 
 
-def leave_out_conflicts(data: Dataset, alike: Iterable[tuple[Segment, Segment]] = ()) -> None:
+def leave_out_conflicts(
+    data: Dataset, alike: Iterable[tuple[Segment, Segment]] = (), within_files: bool = True
+) -> None:
     """Leave out the samples that have a copy under another label, or refuse the data if many have.
 
-    `alike` has further pairs that show the same thing, though their arrays differ.
+    `alike` has further pairs that show the same thing, though their arrays differ. Without
+    `within_files`, two samples of one file are no conflict.
     """
     first_with: dict[bytes, Segment] = {}
     copies = [(first_with.setdefault(segment.digest, segment), segment) for segment in data.segments]
     pairs = [(one, other) for one, other in (*copies, *alike) if one.labels != other.labels]
+    pairs = [(one, other) for one, other in pairs if within_files or one.path != other.path]
     digests = {segment.digest for pair in pairs for segment in pair}
     conflicting = {segment for segment in data.segments if segment.digest in digests}
     if len(conflicting) > MAX_CONFLICTS * len(data.segments):

@@ -9,8 +9,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from fsconv.data.dataset import Segment
+from fsconv.data.dataset import UNNAMED_GROUP, Segment
 from fsconv.data.errors import InputError
+from fsconv.data.labels import is_missing
 from fsconv.data.table import column_key
 
 
@@ -37,6 +38,8 @@ def regroup(segments: Sequence[Segment], by: str | None) -> Counter[str]:
         root = groups[segment.group]
         if root not in names:
             name = _chosen_group(segment, by) or segment.group
+            if name.startswith(UNNAMED_GROUP):
+                name = _declared_group(segment) or name
             while name in taken:  # a cell of --group's column may spell the name of another group
                 name += "'"
             names[root] = name
@@ -50,6 +53,8 @@ def _connections(segments: Sequence[Segment], by: str | None) -> Iterator[tuple[
     first_with: dict[tuple[str, Hashable], Segment] = {}
     for segment in segments:
         links = [("identical content", segment.identity), *segment.links]
+        if declared := _declared_group(segment):
+            links.insert(0, ("the group column", declared))
         if chosen := _chosen_group(segment, by):
             links.insert(0, (f"--group {by}", chosen))
         for reason, key in links:
@@ -71,6 +76,12 @@ def _overlaps(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Segment]]:
                 yield furthest, segment
             if span.end > reach:
                 reach, furthest = span.end, segment
+
+
+def _declared_group(segment: Segment) -> str | None:
+    """The segment's cell in a column named `group`, which counts in any table and with any --group."""
+    cell = segment.columns.get("group")
+    return None if cell is None or is_missing(cell) else cell
 
 
 def _chosen_group(segment: Segment, by: str | None) -> str | None:

@@ -1,5 +1,6 @@
 """What ties DNA samples together: chromosomes, shared headers and shared sequence."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,8 +8,10 @@ from typing import NamedTuple
 from fsconv.data.conflicts import leave_out
 from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.groups import link
-from fsconv.data.labels import is_missing
 from fsconv.fields.dna.overlaps import overlapping
+
+# As `contig_key` spells them: 7, X, yeast's IV, the fly's 2L, and RefSeq's accessions.
+_CHROMOSOME = re.compile(r"\d+[a-z]?|[ivx]+|[yzw]|mt|nc_[\d.]+")
 
 
 class Origin(NamedTuple):
@@ -31,8 +34,6 @@ def group_sequences(data: Dataset) -> None:
     unplaced = []
     for segment in data.segments:
         chrom = segment.info.chrom
-        if not is_missing(declared := segment.columns.get("group", "")):
-            segment.links.append(("the group column", declared))
         # Each segment is a region of its own, until overlaps join it to others.
         segment.columns = {"region": segment.group, **segment.columns}
         if chrom:
@@ -44,8 +45,15 @@ def group_sequences(data: Dataset) -> None:
         else:
             unplaced.append(segment)
     _group_by_header(unplaced)
-    for one, other in overlapping([segment.data for segment in unplaced]):
-        link([unplaced[one], unplaced[other]], "shared sequence")
+    compared = list(dict.fromkeys([*unplaced, *filter(_may_overlap_others, data.segments)]))
+    for one, other in overlapping([segment.data for segment in compared]):
+        link([compared[one], compared[other]], "shared sequence")
+
+
+def _may_overlap_others(segment: Segment) -> bool:
+    """Whether a sequence's place is on something like a transcript, whose isoforms have other names."""
+    is_site = segment.info.stranded is not None
+    return not is_site and not _CHROMOSOME.fullmatch(segment.info.chrom)
 
 
 def _leave_out_repeats(data: Dataset) -> None:

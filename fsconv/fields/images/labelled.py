@@ -15,7 +15,7 @@ from fsconv.data.dataset import Dataset, Segment
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, open_text, suffix
 from fsconv.data.groups import link
-from fsconv.data.labels import LABEL_FILES, folder_labels, is_missing
+from fsconv.data.labels import LABEL_FILES, folder_labels
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
 from fsconv.data.table import read_table
@@ -50,8 +50,7 @@ def read_labelled_images(paths: Sequence[Path], data: Dataset, side: int) -> Non
             data.omissions.append(Omission.from_error(path, error))
             failures.setdefault(name, error)
             continue
-        group = None if is_missing(columns.get("group", "")) else columns["group"]
-        data.add(pixels, name, name=str(path), group=group, path=path, columns=columns)
+        data.add(pixels, name, name=str(path), path=path, columns=columns)
     if lost := sorted(failures.keys() - {segment.labels[0] for segment in data.segments}):
         raise InputError(f"no image of the class {lost[0]!r} can be read: {failures[lost[0]]}")
     leave_out_conflicts(data)

@@ -1,5 +1,6 @@
 """Photographs: decoding, scaling and cropping, and finding copies."""
 
+import itertools
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -128,29 +129,41 @@ def crop(image: np.ndarray, size: int, rng: np.random.Generator | None = None) -
 
 
 def near_copies(images: Sequence[np.ndarray]) -> Iterator[tuple[int, int, float]]:
-    """(index, index, distance) of images (3, H, W) that show one picture, in any format, quality or size."""
-    thumbnails = np.array([_thumbnail(image) for image in images], np.float32).reshape(-1, THUMBNAIL**2)
+    """(index, index, distance) of images (3, H, W) that show one picture.
+
+    They may differ in format, quality and size, and one may be mirrored or turned by right angles.
+    """
+    thumbnails = np.array([_thumbnail(image) for image in images], np.float32).reshape(-1, *[THUMBNAIL] * 2)
     colours = np.array([image.mean((1, 2)) for image in images])
-    patterns = thumbnails - thumbnails.mean(1, keepdims=True)
-    lengths = np.linalg.norm(patterns, axis=1)
+    patterns = thumbnails - thumbnails.mean((1, 2), keepdims=True)
+    lengths = np.linalg.norm(patterns, axis=(1, 2))
     patterned = np.flatnonzero(lengths)  # blank images are no copies of each other
     if len(patterned) < 2:
         return
-    patterns[patterned] /= lengths[patterned, None]
+    patterns[patterned] /= lengths[patterned, None, None]
     # A tree is quick only in few dimensions. Pooling to 4x4 in this way never lengthens a distance.
     side = THUMBNAIL // 4
-    coarse = patterns[patterned].reshape(-1, 4, side, 4, side).sum((2, 4)).reshape(-1, 16) / side
-    distances, nearest = KDTree(coarse).query(coarse, _NEIGHBOURS, eps=1, distance_upper_bound=MAX_DISTANCE)
-    for row, column in zip(*np.nonzero(np.isfinite(distances)), strict=True):
-        one, other = patterned[row], patterned[nearest[row, column]]
-        distance = float(np.linalg.norm(patterns[one] - patterns[other]))
-        if (
-            one != other
-            and distance <= MAX_DISTANCE
-            and np.abs(thumbnails[one] - thumbnails[other]).max() <= MAX_DIFFERENCE
-            and np.abs(colours[one] - colours[other]).max() <= MAX_DIFFERENCE
-        ):
-            yield one, other, distance
+    coarse = patterns[patterned].reshape(-1, 4, side, 4, side).sum((2, 4)) / side
+    tree = KDTree(coarse.reshape(-1, 16))
+    for turn in itertools.product((False, True), range(4)):
+        queries = _turned(coarse, *turn).reshape(-1, 16)
+        distances, nearest = tree.query(queries, _NEIGHBOURS, eps=1, distance_upper_bound=MAX_DISTANCE)
+        turned_patterns, turned_thumbnails = _turned(patterns, *turn), _turned(thumbnails, *turn)
+        for row, column in zip(*np.nonzero(np.isfinite(distances)), strict=True):
+            one, other = patterned[row], patterned[nearest[row, column]]
+            distance = float(np.linalg.norm(turned_patterns[one] - patterns[other]))
+            if (
+                one != other
+                and distance <= MAX_DISTANCE
+                and np.abs(turned_thumbnails[one] - thumbnails[other]).max() <= MAX_DIFFERENCE
+                and np.abs(colours[one] - colours[other]).max() <= MAX_DIFFERENCE
+            ):
+                yield one, other, distance
+
+
+def _turned(squares: np.ndarray, mirrored: bool, right_angles: int) -> np.ndarray:
+    """A view of (N, side, side)."""
+    return np.rot90(squares[:, :, ::-1] if mirrored else squares, right_angles, axes=(1, 2))
 
 
 def _thumbnail(image: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import open_text
-from fsconv.data.labels import NO_CALL, same_class
+from fsconv.data.labels import NO_CALL, is_missing, same_class
 from fsconv.data.table import Row, column_key, read_table, split_rows, unquoted, with_decimal_marks
 from fsconv.fields.sound.survey import Call, Recording, Survey
 
@@ -96,7 +96,7 @@ def read_labels(path: Path, survey: Survey, label_column: str | None = None) -> 
     for row in table:
         with _blame(path, row.line):
             recording = survey.recording(locate(row["path"], path))
-            if group := row.get("recording"):
+            if not is_missing(group := row.get("recording")):
                 recording.group = groups.setdefault(recording.sound.path, group)
                 if recording.group != group:
                     raise row.error(f"{row['path']} is already in the recording {recording.group}")

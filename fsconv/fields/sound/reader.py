@@ -53,7 +53,7 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         if self.detector:
             add_background(data, complete, self._cutter)
         else:
-            leave_out_conflicts(data)
+            leave_out_conflicts(data, within_files=False)  # two short calls may get the same window
         link_recordings(data, self.recordings, max(COMPARISON_RATE, self.spectrogram.rate // 4))
 
     def _cutter(self, recording: Recording) -> Cutter:
