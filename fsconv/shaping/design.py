@@ -19,23 +19,24 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT = "fsconv-design"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no nulls
 
 
 @dataclass(frozen=True)
 class LayerDesign:
-    """One conv's taps, and how the design came to them."""
+    """One conv's taps, and how the design came to them. Figures that its method lacks are None."""
 
     offsets: tuple[Ints, ...]
     kernel_size: Ints
-    origin: Ints
+    origin: Ints | None  # None centres an even frame as torch does
     stride: Ints  # cells of the network's input to one cell of this layer's
     degenerate: bool  # the taps leave out an axis that the data has
-    data_term: float  # the largest root-mean-square distance between two taps' inputs, in standard deviations
-    box: Ints  # the box with the nearest number of taps
-    box_data_term: float
-    penalty: float
-    violation: float  # of the lasso's KKT conditions
+    # The largest root-mean-square distance between two taps' inputs, in standard deviations.
+    data_term: float | None = None
+    box: Ints | None = None  # the box with the nearest number of taps
+    box_data_term: float | None = None
+    penalty: float | None = None
+    violation: float | None = None  # of the lasso's KKT conditions
     name: str = ""  # of the module, where the design is for a given model
 
     @property
@@ -88,9 +89,9 @@ class Design:
         """The design that `to_dict` stored."""
         if not isinstance(stored, Mapping) or stored.get("format") != FORMAT:
             raise ValueError(f'not a design: it lacks "format": "{FORMAT}"')
-        if (version := stored.get("version")) != FORMAT_VERSION:
+        if (version := stored.get("version")) not in (1, FORMAT_VERSION):
             raise ValueError(
-                f"the design has format version {version!r}, and this fsconv reads {FORMAT_VERSION}"
+                f"the design has format version {version!r}, and this fsconv reads 1 to {FORMAT_VERSION}"
             )
         try:
             layers = tuple(_read_layer(entry) for entry in stored["layers"])
@@ -123,13 +124,16 @@ class Design:
     def __str__(self) -> str:
         lines = [f"DFMax {self.dfmax}"]
         for name, layer in zip(self.names, self.layers, strict=True):
-            box = "x".join(map(str, layer.box))
             remark = ", degenerate" if layer.degenerate else ""
+            if layer.box is not None:
+                box = "x".join(map(str, layer.box))
+                remark += (
+                    f"; data term {layer.data_term:.3f}, against {layer.box_data_term:.3f} for a box of {box}"
+                )
             lines += [
                 "",
-                f"{name}: {len(layer.offsets)} taps{remark}; "
-                f"data term {layer.data_term:.3f}, against {layer.box_data_term:.3f} for a box of {box}",
-                str(layer.shape) if len(layer.origin) <= 3 else str(layer.offsets),
+                f"{name}: {len(layer.offsets)} taps{remark}",
+                str(layer.shape) if len(layer.kernel_size) <= 3 else str(layer.offsets),
             ]
         return "\n".join(lines)
 
@@ -151,9 +155,15 @@ def _check_replaceable(path: Path) -> None:
 def _read_layer(entry: Mapping[str, Any]) -> LayerDesign:
     values = {item.name: entry[item.name] for item in fields(LayerDesign)}
     values["offsets"] = tuple(map(tuple, values["offsets"]))
-    values |= {key: tuple(values[key]) for key in ("kernel_size", "origin", "stride", "box")}
-    values |= {key: float(values[key]) for key in ("data_term", "box_data_term", "penalty", "violation")}
+    values |= {key: tuple(values[key]) for key in ("kernel_size", "stride")}
+    if values["origin"] is not None:
+        values["origin"] = tuple(values["origin"])
+    if values["box"] is not None:
+        values["box"] = tuple(values["box"])
+        values |= {key: float(values[key]) for key in ("data_term", "box_data_term")}
+    if values["penalty"] is not None:
+        values |= {key: float(values[key]) for key in ("penalty", "violation")}
     layer = LayerDesign(**values)
-    if len(layer.origin) <= 3:
+    if len(layer.kernel_size) <= 3:
         _ = layer.shape  # so that bad taps are refused now, with the file's name
     return layer

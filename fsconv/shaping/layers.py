@@ -17,6 +17,7 @@ from scipy import fft
 
 from fsconv.shape import Ints, per_axis
 from fsconv.shaping.arrays import check_count, real_array
+from fsconv.shaping.causal import forecasting_taps
 from fsconv.shaping.correlations import MAX_VALUES, Correlation
 from fsconv.shaping.design import Design, LayerDesign
 from fsconv.shaping.solver import GroupLasso
@@ -108,6 +109,7 @@ class DesignState:
     response: np.ndarray  # P: (K, K, *lags)
     known: np.ndarray  # (*lags): the lags with evidence; C and P are 0 at the others
     stride: Ints  # input cells to a lag
+    seen: np.ndarray  # (*lags): the lags that reach lag 0 through the taps of the layers so far
 
     @classmethod
     def start(cls, corr: Correlation) -> DesignState:
@@ -115,7 +117,7 @@ class DesignState:
         centre = np.zeros(corr.known.shape)
         centre[corr.radius] = 1
         impulse = np.multiply.outer(np.eye(len(target)), centre)
-        return cls(target, impulse, corr.known, (1,) * len(corr.radius))
+        return cls(target, impulse, corr.known, (1,) * len(corr.radius), centre > 0)
 
     @property
     def radius(self) -> np.ndarray:
@@ -128,38 +130,67 @@ class DesignState:
         # Dividing by the weight of the known lags keeps the outermost lags from fading.
         weight = np.where(known, _pool_correlation(self.known.astype(float), factors), np.inf)
         target, response = (_pool_correlation(x, factors) / weight for x in (self.target, self.response))
-        return DesignState(
-            target, response, known, tuple(s * p for s, p in zip(self.stride, factors, strict=True))
-        )
+        stride = tuple(s * p for s, p in zip(self.stride, factors, strict=True))
+        seen = _pool_correlation(self.seen.astype(float), factors) > 0
+        return DesignState(target, response, known, stride, seen)
 
     def fit(
-        self, dfmax: int, reach: Sequence[int] | None = None, step: Sequence[int] | None = None
+        self, dfmax: int, reach: Any = None, step: Sequence[int] | None = None, box: np.ndarray | None = None
     ) -> tuple[LayerDesign, DesignState]:
-        """The next layer and the state after it. Taps are multiples of `step`, at most `reach` from 0."""
+        """The next layer and the state after it. Taps are multiples of `step`, at most `reach` from 0.
+
+        If the taps of a `box` are given, the nearest of them fill the shape up to their number.
+        """
         step = step or [1] * len(self.stride)
         candidates = self._candidates(self.radius if reach is None else reach, step)
         # The candidates are sorted and symmetric, so the second half starts at lag 0 and mirrors the first.
         half = candidates[len(candidates) // 2 :]
         chosen, response, penalty, violation = self._lasso(half, dfmax)
         taps = np.unique(np.concatenate([chosen, -chosen, half[:1]]), axis=0)
+        # The layer passes its input on if f is zero, as when the first taps to enter are tied and too many;
+        # and if it has a tap for every lag, since that exact fit would leave the next layers a single tap.
+        passes = not len(chosen) or len(taps) == self.known.sum()
+        if box is not None:
+            taps = _filled(taps, box, len(box))
+        layer, state = self._with_layer(taps, candidates, step)
+        layer = replace(layer, penalty=penalty, violation=violation)
+        return layer, state if passes else replace(state, response=response * self.known)
+
+    def fit_causal(
+        self, count: int, reach: Any, step: Sequence[int], causal: np.ndarray, box: np.ndarray
+    ) -> tuple[LayerDesign, DesignState]:
+        """`fit` for a layer that sees no lag above 0 along the `causal` axes.
+
+        Where fewer than `count` taps improve the forecast, the nearest taps of `box` fill the shape up.
+        """
+        candidates = self._candidates(reach, step)
+        correlation = np.trace(self.target)
+        variance = correlation[tuple(self.radius)]
+        taps = np.zeros((1, len(step)), int)
+        if variance > 0:
+            taps = forecasting_taps(correlation / variance, self.seen, candidates, causal, count)
+        return self._with_layer(_filled(taps, box, count), candidates, step)
+
+    def _with_layer(
+        self, taps: np.ndarray, candidates: np.ndarray, step: Sequence[int]
+    ) -> tuple[LayerDesign, DesignState]:
+        """The report on a layer with these taps, and the state that has seen through them."""
         free_axes = np.count_nonzero(candidates, axis=0) > 0
         box = _nearest_box(len(taps), free_axes)
         layer = LayerDesign(
             offsets=tuple(map(tuple, taps.tolist())),
-            kernel_size=tuple((2 * taps.max(0) + 1).tolist()),
-            origin=tuple(taps.max(0).tolist()),
+            kernel_size=tuple((np.ptp(taps, axis=0) + 1).tolist()),
+            origin=tuple((-taps.min(0)).tolist()),
             stride=self.stride,
             degenerate=bool((free_axes & ~taps.any(0)).any()),
             data_term=self._data_term(taps),
             box=box,
             box_data_term=self._data_term(np.array(list(np.ndindex(*box))) * step),
-            penalty=penalty,
-            violation=violation,
         )
-        # The layer passes its input on if f is zero, as when the first taps to enter are tied and too many;
-        # and if it has a tap for every lag, since that exact fit would leave the next layers a single tap.
-        passes = not len(chosen) or len(taps) == self.known.sum()
-        return layer, self if passes else replace(self, response=response * self.known)
+        seen = np.zeros_like(self.seen)
+        for tap in taps:
+            seen |= _shifted(self.seen[None, None], tap)[0, 0]
+        return layer, replace(self, seen=seen)
 
     def _candidates(self, reach: Sequence[int] | np.ndarray, step: Sequence[int]) -> np.ndarray:
         """(candidates, axes): the known lags that are multiples of `step` and at most `reach` from 0."""
@@ -221,6 +252,13 @@ class DesignState:
         least = least if inside.all() else min(least, 0)  # no evidence counts as no correlation
         variance = correlation[tuple(self.radius)]
         return math.sqrt(max(2 - 2 * least / variance, 0)) if variance > 0 else 0.0
+
+
+def _filled(taps: np.ndarray, box: np.ndarray, count: int) -> np.ndarray:
+    """(taps, axes), sorted: `taps`, and then the taps of `box` that are nearest to 0, up to `count`."""
+    nearest_first = box[np.argsort((box**2).sum(1), kind="stable")]
+    distinct = dict.fromkeys(map(tuple, np.concatenate([taps, nearest_first]).tolist()))
+    return np.array(sorted(list(distinct)[:count]))
 
 
 def _shifted(image: np.ndarray, lag: np.ndarray) -> np.ndarray:

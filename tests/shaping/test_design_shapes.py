@@ -177,7 +177,7 @@ def test_version_1_opens_and_names_are_plotted_as_text():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2"),
+        ('"version": 1', '"version": 3', "version 3"),
         ("fsconv-design", "other", "not a design"),
         ('"stride": [1],', "", "lacks the key 'stride'"),
         ("[[-2], [0], [2]]", "3", "malformed"),
