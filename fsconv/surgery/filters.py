@@ -1,4 +1,4 @@
-"""`shape_filters`: filter shapes designed from data, for any untrained network."""
+"""`shape_filters`: filter shapes designed from data, for any network."""
 
 import math
 import warnings
@@ -8,120 +8,134 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from fsconv.conv_params import conv_params
-from fsconv.modules import ShapedLayer
-from fsconv.shape import Ints, Shape
+from fsconv.shape import Ints
 from fsconv.shaping import Correlation, Design, LayerDesign
-from fsconv.shaping.layers import DesignState, choose_dfmax, read_dfmax
+from fsconv.shaping.layers import MAX_DFMAX, DesignState, choose_dfmax, read_dfmax
 from fsconv.surgery import layers
+from fsconv.surgery.carrying import carry_initial_weights, carry_trained_weights, keep_shared_taps
+from fsconv.surgery.placement import (
+    Placement,
+    choose_layers,
+    given_origin,
+    shape_of,
+    spatial_convs,
+    warn_of_left_layers,
+)
 from fsconv.surgery.replacing import Replacement, replace_layers, update_optimizers
-from fsconv.surgery.reshaping import with_shape
-from fsconv.surgery.samples import correlate_inputs, trace_samples
-from fsconv.surgery.trace import Visit, convs, observing
+from fsconv.surgery.samples import correlate_inputs, keeping_some, trace_samples
+from fsconv.surgery.trace import Visit, input_of, observing
+from fsconv.surgery.trained import looks_trained
 
 
 def shape_filters(
     model: nn.Module,
     samples: Any,
-    dfmax: int | Iterable[int] = 9,
+    dfmax: int | Iterable[int] | None = None,
     radius: int | Sequence[int] | None = None,
+    *,
+    trained: bool | None = None,
+    tolerance: float = 0.02,
 ) -> Design:
-    """Replaces each spatial conv by a freshly initialised one whose shape is designed from `samples`.
+    """Replaces each spatial conv by one whose shape is designed from `samples`.
 
     The model is changed in place, and its output sizes stay as they were. Existing optimizers go on with
     the new weights. The correlation is that of the first convolution's input.
 
     Args:
-        model: An untrained network.
+        model: A network, trained or not.
         samples: Inputs of the model: a tensor of (N, C, *size), an iterable of samples or batches, a Dataset
             or a DataLoader. Of an (input, label) pair the first is taken. They are read once.
-        dfmax: The most taps of a shape, or several values to choose from as `design_shapes` does.
+        dfmax: The most taps of a shape, or several values to choose from as `design_shapes` does. By default
+            each layer keeps its number of taps.
         radius: The largest lag of the correlation, for all axes or for each. By default it follows the
             model's pooling.
+        trained: If True, new taps are fitted on the samples to stand in for the lost ones. If False, they
+            are drawn at the scale of the old weights. By default the weights show which is the case.
+        tolerance: A trained layer keeps its box, if `dfmax` allows, where the fitted shape would miss more
+            than this share of the variance of its output.
 
     Returns:
         The design, in which each layer carries its module's name.
     """
-    layers.check_model(model)
-    budgets = read_dfmax(dfmax)
-    names = {layer: name for layer, name in convs(model).items() if max(layer.kernel_size) > 1}
-    if model in names:
-        raise ValueError("a layer cannot be replaced in place; wrap it in nn.Sequential")
-    if not names:
-        raise ValueError("the model has no convolution with a spatial kernel")
+    names = spatial_convs(model)
+    budgets = None if dfmax is None else read_dfmax(dfmax)
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance is a share of the variance, so at least 0; got {tolerance}")
+    trained = looks_trained(model) if trained is None else trained
+    kept: list[Tensor] = []
     with layers.private_randomness(model), observing(model):
         visits, batches = trace_samples(model, samples)
-        chosen, left_out = _choose_layers(model, visits, names, budgets[-1])
-        if not chosen:
-            raise ValueError(f"no convolution can be shaped: {left_out}")
-        corr, largest = correlate_inputs(model, visits, batches, radius)
+        chosen, left_out = choose_layers(model, visits, names, partial(_obstacle, budgets))
+        if trained:
+            batches = keeping_some(batches, kept)
+        is_causal = any(placement.causal.any() for placement in chosen)
+        corr, largest = correlate_inputs(model, visits, batches, radius, is_causal)
 
-    design = choose_dfmax(
-        partial(_design_layers, chosen, names, corr, largest, visits[0].size), budgets, corr
-    )
-    pairs = zip(chosen, design.shapes, strict=True)
-    replacements = [Replacement(visit.layer, _new_layer(visit.layer, shape), None) for visit, shape in pairs]
+    design_layers = partial(_design_layers, chosen, names, corr, largest, visits[0].size)
+    if budgets is None:
+        design = Design(tuple(design_layers(None)), max(len(placement.taps) for placement in chosen), corr)
+    else:
+        design = choose_dfmax(design_layers, budgets, corr)
+    old_layers = [placement.visit.layer for placement in chosen]
+    if trained:
+        with layers.private_randomness(model):
+            design, new_layers = _carry_trained_model(model, chosen, design, kept, tolerance)
+    else:
+        new_layers = list(map(Placement.new_layer, chosen, design.shapes))
+        for old, new in zip(old_layers, new_layers, strict=True):
+            carry_initial_weights(old, new)
+    replacements = [Replacement(old, new, None) for old, new in zip(old_layers, new_layers, strict=True)]
     update_optimizers(replacements)
     replace_layers(model, replacements)
-    if left_out:
-        warnings.warn(f"fsconv.shape_filters left some layers as they were: {left_out}", stacklevel=2)
+    warn_of_left_layers("shape_filters", left_out)
     return design
 
 
-def _choose_layers(
-    model: nn.Module, visits: list[Visit], names: dict[Any, str], dfmax: int
-) -> tuple[list[Visit], str]:
-    """The layers to shape, in the order of their calls, and a sentence on why the others are left."""
-    obstacles = dict.fromkeys(names, "is not called, or has other axes than the first conv")
-    sharers = layers.weight_sharers(model)
-    chosen = []
-    for visit in visits:
-        if visit.layer in names:
-            obstacles[visit.layer] = _obstacle(visit, dfmax, sharers)
-            if not obstacles[visit.layer]:
-                chosen.append(visit)
-    return chosen, "; ".join(f"{names[layer]!r} {why}" for layer, why in obstacles.items() if why)
+def _obstacle(budgets: list[int] | None, placement: Placement) -> str:
+    layer = placement.visit.layer
+    if not shape_of(layer).is_box:
+        return "has a shape already"
+    if math.prod(layer.stride) > (budgets[-1] if budgets else len(placement.taps)):
+        return "cuts its input into patches, which a shape would not cover"
+    return ""
 
 
 def _design_layers(
-    chosen: list[Visit], names: dict[Any, str], corr: Correlation, largest: Ints, traced: Ints, dfmax: int
+    chosen: list[Placement],
+    names: dict[Any, str],
+    corr: Correlation,
+    largest: Ints,
+    traced: Ints,
+    dfmax: int | None,
 ) -> Iterator[LayerDesign]:
     """`largest` and `traced` are sizes of the first conv's input: over all samples, and when traced."""
     states: dict[Visit | None, DesignState] = {None: DesignState.start(corr)}
-    for visit in chosen:
-        reach = _reach(visit, np.subtract(largest, traced))
+    deepest = max(placement.visit.depth for placement in chosen)
+    for placement in chosen:
+        visit = placement.visit
+        dilation = visit.layer.dilation
+        low, high = placement.limits(visit.size + np.subtract(largest, traced) // visit.stride)
+        reach = np.where(placement.causal, -low, np.minimum(-low, high)) * dilation
         needed_radius = np.minimum(visit.step, np.subtract(largest, 1))
-        if ((reach >= visit.layer.dilation) & (corr.radius < needed_radius)).any():
+        if ((reach >= dilation) & (corr.radius < needed_radius)).any():
             raise ValueError(
                 f"the taps of layer {names[visit.layer]!r} are {visit.step} cells apart, which "
                 f"radius {corr.radius} does not reach; pass a larger radius"
             )
         state = _state_before(visit, states)
-        design, states[visit] = state.fit(dfmax, reach.tolist(), visit.layer.dilation)
-        yield _framed(replace(design, name=names[visit.layer]), visit)
-
-
-def _obstacle(visit: Visit, dfmax: int, sharers: set[nn.Module]) -> str:
-    layer = visit.layer
-    if type(layer) not in (*layers.STOCK, *layers.SHAPED.values(), *layers.FUSED):
-        return f"is a {type(layer).__name__}, whose own behaviour would be lost"
-    if layer._forward_pre_hooks or layers.has_user_hooks(layer):
-        return "has hooks, pruning or a weight norm"
-    if not layer.weight.requires_grad:
-        return "is frozen, as a fixed filter would be"
-    if layer in sharers:
-        return "shares its weight with another layer"
-    if isinstance(layer, ShapedLayer) and layer.shape != Shape.box(layer.kernel_size):
-        return "has a shape already"
-    if math.prod(layer.stride) > dfmax or all(np.less_equal(layer.kernel_size, layer.stride)):
-        return "cuts its input into patches, which a shape would not cover"
-    frame = np.array(layer.kernel_size)
-    padded_size = visit.size + _pads(visit).sum(1)
-    if ((frame > 1) & (frame >= padded_size)).any():
-        return "spans a whole axis of its input, as a dense layer does"
-    return ""
+        own_taps = placement.taps * dilation
+        count = dfmax or len(own_taps)
+        if placement.causal.any():
+            # As in a stack of dilations, the reach grows by the same factor with each layer.
+            graded = np.maximum(state.radius ** (visit.depth / deepest), abs(own_taps).max(0))
+            reach = np.minimum(reach, graded)
+            design, states[visit] = state.fit_causal(count, reach, dilation, placement.causal, own_taps)
+        else:
+            filling = own_taps if dfmax is None else None
+            design, states[visit] = state.fit(min(count, MAX_DFMAX), reach, dilation, filling)
+        yield _framed(replace(design, name=names[visit.layer]), placement)
 
 
 def _state_before(visit: Visit, states: dict[Visit | None, DesignState]) -> DesignState:
@@ -133,60 +147,49 @@ def _state_before(visit: Visit, states: dict[Visit | None, DesignState]) -> Desi
     return state.pooled(tuple(s // t for s, t in zip(visit.stride, state.stride, strict=True)))
 
 
-def _reach(visit: Visit, longer: np.ndarray) -> np.ndarray:
-    """How far a tap may lie from the centre and still touch the map. Axes of kernel size 1 stay flat.
-
-    The largest sample is `longer` cells longer than the one that was traced.
-    """
-    largest_map = visit.size + longer // visit.stride
-    reach = (largest_map - 1) // np.where(_causal(visit), 2, 1)  # a causal shape lies all on one side
-    if visit.layer.padding_mode in ("reflect", "circular"):  # these cannot pad by more than the map
-        reach = np.minimum(reach, np.subtract(visit.size, 1))
-    return reach * np.greater(visit.layer.kernel_size, 1)
-
-
-def _pads(visit: Visit) -> np.ndarray:
-    """(axes, 2): the cells before and after the input, from the layer and from an F.pad before it."""
-    layer = visit.layer
-    own = conv_params(
-        len(visit.size), Shape.box(layer.kernel_size), layer.stride, layer.padding, layer.dilation
-    )
-    return np.add(own.padding, visit.padded)
-
-
-def _causal(visit: Visit) -> np.ndarray:
-    """The axes padded in front by the kernel's whole span, so that no output sees its future."""
-    span = (np.array(visit.layer.kernel_size) - 1) * visit.layer.dilation
-    return (span > 0) & (_pads(visit)[:, 0] >= span)
-
-
-def _framed(design: LayerDesign, visit: Visit) -> LayerDesign:
-    """Puts the taps in a frame that keeps the layer's output size.
-
-    The frame differs from the old kernel by as much on both sides, so that padding can make up for it. The
-    taps sit at the old kernel's centre, or end at its last tap where it was causal.
-    """
-    layer = visit.layer
+def _framed(design: LayerDesign, placement: Placement) -> LayerDesign:
+    """The design with its taps in the layer's own units and frame."""
+    layer = placement.visit.layer
     offsets = np.array(design.offsets) // layer.dilation
-    reach = offsets.max(0)
-    if layer.padding == "same":
-        frame = 2 * reach + 1
-        origin = reach
-    else:
-        last = np.array(layer.kernel_size) - 1
-        centre = np.where(_causal(visit), last - reach, last // 2)
-        # The frame may also shrink, but only until the padding is used up.
-        least_growth = -(_padding(layer) // layer.dilation)
-        growth = np.maximum.reduce([reach - centre, centre + reach - last, least_growth])
-        frame = last + 1 + 2 * growth
-        origin = centre + growth
-    taps = tuple(map(tuple, offsets.tolist()))
-    return replace(design, offsets=taps, kernel_size=tuple(frame.tolist()), origin=tuple(origin.tolist()))
+    delay = 0
+    if offsets.shape[1] == 1 and placement.unpadded.all() and layer.padding_mode in ("zeros", "replicate"):
+        # An unpadded layer over a series may be causal, so its last tap comes no later than before.
+        delay = max(offsets.max() - placement.taps.max(), 0)
+    shape = placement.framed(offsets, delay)
+    return replace(design, offsets=shape.offsets, kernel_size=shape.kernel_size, origin=given_origin(shape))
 
 
-def _padding(layer: Any) -> np.ndarray:
-    return np.array([0] * len(layer.kernel_size) if layer.padding == "valid" else layer.padding)
+def _carry_trained_model(
+    model: nn.Module, chosen: list[Placement], design: Design, batches: list[Tensor], tolerance: float
+) -> tuple[Design, list[nn.Module]]:
+    """The new layers with their fitted weights. A layer keeps its box if the fit misses too much."""
+    values = sum(batch.numel() for batch in batches)
+    shares = [batch.numel() / values for batch in batches]
+    designs, new_layers, boxes, harmed = [], [], [], []
+    for placement, layer_design in zip(chosen, design.layers, strict=True):
+        old = placement.visit.layer
+        new = placement.new_layer(layer_design.shape)
+        with observing(model), input_of(model, old) as run:
+            miss = carry_trained_weights(old, new, (run(batch.clone()) for batch in batches), shares)
+        remark = f"{layer_design.name!r} {miss:.0%}"
+        if miss > tolerance and len(placement.taps) > design.dfmax:
+            harmed.append(remark)
+        elif miss > tolerance:
+            boxes.append(remark)
+            new = placement.new_layer(placement.framed(placement.taps))
+            keep_shared_taps(old, new)
+            layer_design = placement.design(new.shape, layer_design.name, degenerate=False)
+        designs.append(layer_design)
+        new_layers.append(new)
 
-
-def _new_layer(layer: Any, shape: Shape) -> nn.Module:
-    return with_shape(layer, layers.SHAPED.get(type(layer), type(layer)), shape)
+    for remarks, outcome in (
+        (boxes, "so these keep their boxes; raise `tolerance` if you will fine-tune"),
+        (harmed, "and their boxes exceed dfmax; fine-tune the model"),
+    ):
+        if remarks:
+            warnings.warn(
+                "fsconv.shape_filters: the designed taps miss part of the output variance of trained layers "
+                f"({', '.join(remarks)}), {outcome}",
+                stacklevel=3,
+            )
+    return replace(design, layers=tuple(designs)), new_layers

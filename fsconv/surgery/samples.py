@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from fsconv.surgery.trace import Visit, input_of, trace
 from fsconv.torch_internals import tree_leaves
 
 _BATCH = 16
+_MAX_KEPT = 2**24  # values of the samples that are kept for a second look
+_CAUSAL_RADIUS = 256  # the least by default for a series: the reach of three or four dilated layers
 _MAX_SUMS = 2**21  # lags times channels, up to which the radius is chosen freely
 # Indices that add the axes which an item of the samples may lack.
 _ADD_NOTHING = (...,)
@@ -36,7 +39,7 @@ def trace_samples(model: nn.Module, samples: Any) -> tuple[list[Visit], Iterator
     failures = []
     for form in _BATCH_FORMS if batched else _ITEM_FORMS:
         try:
-            visits = trace(model, first[form][:2])
+            visits = trace(model, partial(model, first[form][:2]))
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             failures.append(error)
         else:
@@ -47,8 +50,23 @@ def trace_samples(model: nn.Module, samples: Any) -> tuple[list[Visit], Iterator
     ) from failures[0]
 
 
+def keeping_some(batches: Iterable[Tensor], kept: list[Tensor]) -> Iterator[Tensor]:
+    """Passes the batches on, and fills `kept` with evenly spaced ones, in bounded memory."""
+    spacing = 1
+    values = 0
+    for index, batch in enumerate(batches):
+        if index % spacing == 0 and batch.numel():
+            kept.append(batch.clone())
+            values += batch.numel()
+        while values > _MAX_KEPT and len(kept) > 1:
+            del kept[1::2]
+            spacing *= 2
+            values = sum(batch.numel() for batch in kept)
+        yield batch
+
+
 def correlate_inputs(
-    model: nn.Module, visits: Sequence[Visit], batches: Iterable[Tensor], radius: Any
+    model: nn.Module, visits: Sequence[Visit], batches: Iterable[Tensor], radius: Any, is_causal: bool
 ) -> tuple[Correlation, Ints]:
     """The correlation of the first conv's inputs, and their largest size. One-hot channels are categories."""
     first = visits[0]
@@ -70,7 +88,8 @@ def correlate_inputs(
         categorical = _is_one_hot(x)
         wanted = radius
         if wanted is None:
-            wanted = _default_radius(steps, channels**2 if categorical else channels)
+            least = _CAUSAL_RADIUS if is_causal and len(steps) == 1 else 32
+            wanted = _default_radius(steps, channels**2 if categorical else channels, least)
         wanted = per_axis(wanted, len(largest), "radius", minimum=0)
         all_inputs = itertools.chain([x], stream)
         if categorical:
@@ -105,9 +124,9 @@ def _codes(x: Tensor) -> Tensor:
     return torch.where(hot.any(1) & (x.count_nonzero(1) == 1), (hot * index).sum(1), -1)
 
 
-def _default_radius(steps: np.ndarray, planes: int) -> list[int]:
-    """Eight taps to either side in the layer whose taps are `steps` apart, and at least 32 cells."""
-    radius = np.maximum(9 * steps - 1, 32).tolist()
+def _default_radius(steps: np.ndarray, planes: int, least: int) -> list[int]:
+    """Eight taps to either side in the layer whose taps are `steps` apart, and at least `least` cells."""
+    radius = np.maximum(9 * steps - 1, least).tolist()
     while math.prod(2 * r + 1 for r in radius) * planes > _MAX_SUMS and any(radius):
         axis = int(np.argmax(radius / steps))
         radius[axis] = radius[axis] * 3 // 4

@@ -131,14 +131,14 @@ def convs(model: nn.Module) -> dict[Any, str]:
     return {m: name for name, m in model.named_modules() if isinstance(m, kinds) and not m.transposed}
 
 
-def trace(model: nn.Module, batch: Tensor) -> list[Visit]:
-    """The convs that have as many axes as the first one, in the order of their calls."""
+def trace(model: nn.Module, call: Callable[[], Any]) -> list[Visit]:
+    """The convs that have as many axes as the first one, in the order in which `call` runs them."""
     tracer = _Tracer()
     with ExitStack() as stack:
         for layer in convs(model):
             stack.callback(layer.register_forward_hook(tracer.after_conv, with_kwargs=True).remove)
         with tracer:
-            model(batch)
+            call()
     return list(tracer.visits.values())
 
 
@@ -158,7 +158,7 @@ def input_of(model: nn.Module, layer: nn.Module) -> Iterator[Callable[[Tensor], 
             model(batch)
         except _Reached as reached:
             return reached.args[0]
-        raise ValueError("the model's first convolution is not the same one for all samples")
+        raise ValueError("the model does not run the same convolutions for all samples")
 
     with layer.register_forward_pre_hook(stop, with_kwargs=True):
         yield run

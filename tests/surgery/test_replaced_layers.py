@@ -220,7 +220,7 @@ def test_planning_leaves_optimizers_alone():
 @pytest.mark.parametrize(
     ("make", "change"),
     [
-        (lambda: nn.Conv2d(3, 2, 3), lambda model: fsconv.shape_filters(model, X)),
+        (lambda: nn.Conv2d(3, 2, 3), lambda model: fsconv.shape_filters(model, X, trained=False)),
         (lambda: parametrizations.weight_norm(fsconv.Conv2d(3, 2, SHAPE)), to_dense),
     ],
 )

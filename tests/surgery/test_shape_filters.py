@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import ndimage
+from scipy import ndimage, signal
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fsconv
 from fsconv import categorical_correlation, correlation, design_shapes, shape_filters
 from fsconv.shaping import Design
+from fsconv.surgery.trained import looks_trained
 
 
 def smooth(size, sigma):
@@ -90,7 +91,7 @@ def shape_and_train(model, x):
     """The design, once the model has kept its sizes and learnt to tell the first samples from the last."""
     batch = x[[0, 1, 2, -3, -2, -1]]
     sizes = output_sizes(copy.deepcopy(model), batch)
-    design = shape_filters(model, x)
+    design = shape_filters(model, x, dfmax=9)
     assert output_sizes(model, batch) == sizes
     assert_learns(model, batch, torch.arange(6) // 3)
     return design
@@ -119,7 +120,7 @@ def test_resnet18_over_bird_song(bird_song):
 
 
 def test_the_background_of_bird_song_flattens_the_middle_layers(bird_song):
-    layers = shape_filters(resnet18(), bird_song).layers
+    layers = shape_filters(resnet18(), bird_song, dfmax=9).layers
     assert [layer.kernel_size[0] for layer in layers[:7]] == [3, 3, 1, 1, 1, 1, 1]
 
 
@@ -143,8 +144,8 @@ def test_a_1d_network_over_enhancers(data_dir):
 def test_loud_ends_do_not_draw_taps_across_the_whole_map():
     x = smooth((40, 1, 60), (1.5,))
     x[0, 0, 5:10] = x[0, 0, -15:-10] = 10
-    design = shape_filters(nn.Sequential(nn.Conv1d(1, 1, 3), nn.MaxPool1d(8), nn.Conv1d(1, 1, 3)), x)
-    assert design.shapes[0] == fsconv.shapes.box(9, ndim=1)
+    design = shape_filters(nn.Sequential(nn.Conv1d(1, 1, 3), nn.MaxPool1d(8), nn.Conv1d(1, 1, 3)), x, 9)
+    assert design.shapes[0].offsets == fsconv.shapes.box(9, ndim=1).offsets
 
 
 def test_layers_on_a_tiny_map_all_keep_their_taps():
@@ -238,7 +239,10 @@ def test_output_sizes_never_change(data):
     conv = getattr(nn, f"Conv{rank}d")(2, 4, kernel, stride, padding, dilation, 2, padding_mode=mode).double()
     x = smooth((2, 2, *[14] * rank), data.draw(st.tuples(*[st.sampled_from([0.3, 1, 9])] * rank))).double()
     model = nn.Sequential(conv)
-    shape_filters(model, x, radius=6)
+    dfmax = data.draw(st.sampled_from([None, 9]))
+    design = shape_filters(model, x, dfmax, radius=6)
+    assert Design.from_dict(design.to_dict()).shapes == [model[0].shape]
+    assert dfmax or len(model[0].shape) == np.prod(kernel)
     for sample in (x, x[..., 1:]):
         assert model(sample).shape == conv(sample).shape
     assert (model[0].stride, model[0].dilation, model[0].groups) == (stride, dilation, 2)
@@ -258,6 +262,125 @@ def test_causal_layers_stay_causal():
     shape_filters(model, x)
     (slope,) = torch.autograd.grad(model(x)[..., 150].sum(), x)
     assert slope[..., 150].all() and slope[..., :138].any() and not slope[..., 151:].any()
+
+
+def test_a_causal_layer_takes_the_lags_that_forecast_and_not_their_echoes():
+    noise = np.random.default_rng(0).normal(size=(8, 1, 4000))
+    x = signal.lfilter([1], [1, *[0] * 19, -0.9], noise)  # x[t] = 0.9 x[t - 20] + noise
+    model = nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(1, 2, 5))
+    # The next four steps follow from lags 19 to 16. The most correlated lags, 20 and 40, add nothing.
+    assert [lag for (lag,) in shape_filters(model, x, radius=64).shapes[0]] == [-19, -18, -17, -16, 0]
+
+
+def test_a_causal_layer_keeps_its_box_on_white_noise():
+    model = nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(1, 2, 5))
+    design = shape_filters(model, torch.randn(16, 1, 4000))
+    assert design.shapes[0].offsets == ((-4,), (-3,), (-2,), (-1,), (0,))
+
+
+def test_an_unpadded_layer_reads_no_later_than_before():
+    model = nn.Sequential(nn.Conv1d(1, 1, 5))
+    x = seasonal().requires_grad_()
+    assert shape_filters(model, x).shapes[0].offsets == ((-24,), (-12,), (0,), (12,), (24,))
+    (slope,) = torch.autograd.grad(model(x)[0, 0, 100], x)
+    assert slope[0, 0].nonzero().flatten().tolist() == [56, 68, 80, 92, 104]
+
+
+@pytest.mark.parametrize("dfmax", [None, 5, 25])
+@pytest.mark.parametrize("std", [0, 0.01, 2])
+def test_an_untrained_layer_keeps_its_initial_scale(std, dfmax):
+    model = nn.Sequential(nn.Conv1d(1, 512, 9, padding=4))
+    nn.init.normal_(model[0].weight, std=std)
+    nn.init.zeros_(model[0].bias)
+    shape_filters(model, seasonal(), dfmax)
+    assert not model[0].shape.is_box and not model[0].bias.any()
+    assert model[0].weight.square().sum(2).mean().item() == pytest.approx(9 * std**2, rel=0.1)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_layer_whose_shape_stays_a_box_computes_what_it_did(trained):
+    x = smooth((8, 2, 40, 40), (2, 2))
+    model = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1))
+    before = copy.deepcopy(model)
+    assert shape_filters(model, x, trained=trained).shapes == [fsconv.shapes.box(3)]
+    assert torch.equal(model[0].weight, before[0].weight.flatten(2))
+    torch.testing.assert_close(model(x), before(x))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"groups": 2, "stride": 2}, {"bias": False, "padding_mode": "reflect"}]
+)
+def test_new_taps_of_a_trained_layer_are_the_least_squares_fit(options):
+    x = smooth((4, 2, 40, 40), (3, 1)) + 1
+    old = nn.Conv2d(2, 2, 3, padding=1, **options)
+    model = nn.Sequential(old)
+    (shape,) = shape_filters(model, x, trained=True, tolerance=1).shapes
+    new = model[0]
+    shared = torch.tensor([max(map(abs, tap)) <= 1 for tap in shape])
+    assert not shared.all()
+    for index in shared.nonzero().flatten():
+        row, column = shape.offsets[index]
+        assert torch.equal(new.weight[..., index], old.weight[..., row + 1, column + 1])
+
+    def error():
+        return F.mse_loss(new(x), old(x).detach())
+
+    def step():
+        new.zero_grad()
+        (value := error()).backward()
+        new.weight.grad[..., shared] = 0
+        return value
+
+    fitted = error().item()
+    torch.optim.LBFGS(new.parameters(), max_iter=50, line_search_fn="strong_wolfe").step(step)
+    assert fitted < 1.05 * error().item()
+
+
+def test_a_trained_layer_keeps_its_box_if_the_shape_cannot_stand_in():
+    x = seasonal()
+    model = nn.Sequential(nn.Conv1d(1, 4, 5, padding=2))
+    expected = model(x)
+    expected.sum().backward()
+    with pytest.warns(UserWarning, match=r"\('0' \d+%\), so these keep their boxes"):
+        design = shape_filters(model, x)
+    assert design.shapes == [model[0].shape] == [fsconv.Shape.box(5)]
+    torch.testing.assert_close(model(x), expected)
+    with pytest.warns(UserWarning, match="exceed dfmax; fine-tune"):
+        assert len(shape_filters(model, x, dfmax=3, trained=True).shapes[0]) == 3
+
+
+def test_fewer_taps_take_over_the_work_of_the_lost_ones():
+    x = smooth((8, 1, 300), (6,))
+    model = nn.Sequential(nn.Conv1d(1, 4, 9, padding=4))
+    expected = model(x)
+    assert len(shape_filters(model, x, dfmax=5, trained=True).shapes[0]) == 5
+    assert F.mse_loss(model(x), expected) < 0.01 * expected.var()
+
+
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        lambda weight: weight,
+        nn.init.kaiming_normal_,
+        nn.init.xavier_uniform_,
+        nn.init.orthogonal_,
+        lambda weight: nn.init.trunc_normal_(weight, std=0.02, a=-0.04, b=0.04),
+    ],
+)
+def test_trained_weights_are_told_from_initial_ones(initialise):
+    model = nn.Sequential(
+        nn.Conv1d(1, 32, 9), nn.ReLU(), nn.Conv1d(32, 32, 9), nn.ReLU(), nn.Conv1d(32, 1, 1)
+    )
+    for layer in model[::2]:
+        initialise(layer.weight)
+    assert not looks_trained(model) and not looks_trained(resnet18())
+    x = seasonal(4, 100)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        F.mse_loss(model(x[..., :-1]), x[..., 17:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert looks_trained(model)
 
 
 class UNet(nn.Module):
@@ -313,6 +436,7 @@ def test_frozen_and_shared_weights_are_left_and_named():
         (torch.full((2, 1, 40), torch.nan), {}, "NaN"),
         (torch.arange(80.0).view(2, 1, 40), {"radius": 2}, "larger radius"),
         (torch.ones(2, 1, 40), {"dfmax": 0}, "dfmax"),
+        (torch.ones(2, 1, 40), {"tolerance": -1}, "tolerance"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(samples, options, message):
