@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from fsconv.surgery import convert as convert
     from fsconv.surgery import converted_layers as converted_layers
     from fsconv.surgery import plan_conversion as plan_conversion
+    from fsconv.surgery import refine_shapes as refine_shapes
     from fsconv.surgery import shape_filters as shape_filters
     from fsconv.surgery import to_dense as to_dense
 else:
@@ -84,7 +85,14 @@ else:
             "shapes": [],
             "shaping": ["correlation", "categorical_correlation", "lasso", "design_shapes"],
             "stepping": ["Stepper"],
-            "surgery": ["convert", "converted_layers", "plan_conversion", "to_dense", "shape_filters"],
+            "surgery": [
+                "convert",
+                "converted_layers",
+                "plan_conversion",
+                "to_dense",
+                "shape_filters",
+                "refine_shapes",
+            ],
             "training": [],
         },
     )
