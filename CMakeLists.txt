@@ -14,7 +14,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 # Offsets of taps that are never live may wrap around; they are not used.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fwrapv)
 
-add_library(kernels STATIC csrc/dispatch.cpp csrc/runtime.cpp)
+add_library(kernels STATIC csrc/dispatch.cpp csrc/runtime.cpp csrc/winograd_cover.cpp)
 target_include_directories(kernels PUBLIC csrc)
 if(NOT APPLE)
   # GCC's OpenMP runtime, with Clang too: it is the one that torch loads. See csrc/runtime.cpp.

@@ -19,6 +19,14 @@ namespace fsconv {
 using Box = std::array<Range, 4>;
 constexpr int kBoxAxes[4] = {kBatch, kDepth, kHeight, kWidth};
 
+inline bool contains(Range range, Index index) { return (range.begin <= index) & (index < range.end); }
+
+// What two ranges have in common. Its size is zero if that is nothing.
+inline Range overlap(Range a, Range b) {
+  const Index begin = std::max(a.begin, b.begin);
+  return {begin, std::max(begin, std::min(a.end, b.end))};
+}
+
 inline Index volume(const Box& box) { return box[0].size() * box[1].size() * box[2].size() * box[3].size(); }
 
 inline Box box_of(const View& maps) {
@@ -82,12 +90,14 @@ class BoxPartition {
 class ReceptiveField {
  public:
   ReceptiveField(const Geometry& geometry, const View& x, bool transposed)
-      : min_offset_(geometry.offsets[0]),
+      : furthest_(input_offset(geometry.offsets[0], transposed)),
+        min_offset_(geometry.offsets[0]),
         max_offset_(geometry.offsets[0]),
         stride_(geometry.stride),
         input_size_(x.spatial_size()),
         transposed_(transposed) {
     for (const Triple& offset : geometry.offsets) {
+      furthest_ = std::max(furthest_, input_offset(offset, transposed));
       for (int i = 0; i < 3; ++i) {
         min_offset_[i] = std::min(min_offset_[i], offset[i]);
         max_offset_[i] = std::max(max_offset_[i], offset[i]);
@@ -118,7 +128,20 @@ class ReceptiveField {
     return inputs;
   }
 
+  // About those inputs of a slab that the slabs before it have not read: the ones of its furthest tap.
+  Box new_inputs(const Box& slab) const {
+    Box inputs = slab;
+    for (int i = 0; i < 3; ++i) {
+      const Index length = std::min(input_size_[i], slab[i + 1].size() * stride_[i]);
+      const Index first = slab[i + 1].begin * stride_[i] + furthest_[i];
+      const Index begin = std::clamp<Index>(first, 0, input_size_[i] - length);
+      inputs[i + 1] = {begin, begin + length};
+    }
+    return inputs;
+  }
+
  private:
+  Triple furthest_;  // the last tap in row-major order
   Triple min_offset_, max_offset_, stride_, input_size_;
   bool transposed_;
 };

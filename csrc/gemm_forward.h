@@ -21,6 +21,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <numeric>
 #include <vector>
 
@@ -30,6 +31,7 @@
 #include "gemm_layout.h"
 #include "gemm_tiles.h"
 #include "live_taps.h"
+#include "panel_cache.h"
 #include "pool.h"
 #include "runtime.h"
 #include "staging.h"
@@ -44,7 +46,8 @@ class GemmForward {
         tile_rows_(choice.rows),
         is_paired_(choice.kernel == Kernel::gemm_bf16),
         pixels_(problem.out.pixels() * product(problem.pool)),
-        packing_(weight_, choice, !is_paired_ && !problem.transposed && pixels_ <= kFewPixels),
+        packing_(weight_, choice,
+                 !is_paired_ && !problem.transposed && !problem.cache && pixels_ <= kFewPixels),
         layout_(is_paired_ ? packing_.paired() : packing_),
         threads_(threads_for(packing_.vector_operations(pixels_ + kPackingCostInPixels), threads)),
         axes_{axis_taps(geometry, 0), axis_taps(geometry, 1), axis_taps(geometry, 2)},
@@ -87,22 +90,28 @@ class GemmForward {
     return {geometry, axis, problem_.x.spatial_size()[axis], outputs, problem_.transposed};
   }
 
-  // Each panel is followed by its bias.
-  float* panel(Index index) const { return panels_ + index * (packing_.panel_size() + packing_.width); }
-  float* panel_bias(Index index) const { return panel(index) + packing_.panel_size(); }
+  const float* panel(Index index) const { return panels_->data + index * packing_.panel_size(); }
+  float* panel_bias(Index index) const { return biases_ + index * packing_.width; }
 
   void pack_weights() {
     const Index size = packing_.panel_size();
     const Index count = packing_.panels();
-    panels_ = panel_memory_.uninitialized(count * (size + packing_.width));
-    parallel_for(count, threads_for(count * size / 2.0, threads_), [&](Index index, int) {
-      const View weights = packing_.covered(weight_, index);
-      if (weights.elements() < size) std::fill_n(panel(index), size, 0.0f);
-      copy(packing_.panel_view(panel(index), weights), weights);
-      if (is_paired_) interleave_rows_as_pairs(panel(index), size / packing_.width, packing_.width);
+    panels_ =
+        find_or_pack(problem_.cache, packing_.key(problem_.transposed), count * size, [&](float* panels) {
+          parallel_for(count, threads_for(count * size / 2.0, threads_), [&](Index index, int) {
+            float* const panel = panels + index * size;
+            const View weights = packing_.covered(weight_, index);
+            if (weights.elements() < size) std::fill_n(panel, size, 0.0f);
+            copy(packing_.panel_view(panel, weights), weights);
+            if (is_paired_) interleave_rows_as_pairs(panel, size / packing_.width, packing_.width);
+          });
+        });
+
+    biases_ = bias_memory_.uninitialized(count * packing_.width);
+    for (Index index = 0; index < count; ++index) {
       pack_bias(panel_bias(index), packing_.width,
                 problem_.bias ? packing_.covered(problem_.bias, index) : View{});
-    });
+    }
   }
 
   void sort_taps_by_phase() {
@@ -331,8 +340,9 @@ class GemmForward {
   std::vector<Index> tap_shifts_;
   std::vector<int> sorted_taps_;
   Index max_live_taps_ = 0;  // the most taps that one phase has
-  Scratch panel_memory_;
-  float* panels_ = nullptr;
+  std::shared_ptr<const Panels> panels_;
+  Scratch bias_memory_;
+  float* biases_ = nullptr;
 };
 
 FSCONV_TARGET_END

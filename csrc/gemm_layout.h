@@ -17,6 +17,7 @@
 #include <algorithm>
 
 #include "kernels.h"
+#include "panel_cache.h"
 #include "runtime.h"
 #include "simd.h"
 #include "staging.h"
@@ -91,6 +92,11 @@ struct GemmLayout {
   Index panel_size() const { return taps * k_steps * width; }
   double vector_operations(Index pixels) const {
     return static_cast<double>(pixels) * panels() * panel_size() / kLanes;
+  }
+
+  // `cover` is the id of a Winograd cover whose terms are the taps, or zero.
+  Panels::Key key(bool transposed, Index cover = 0) const {
+    return {static_cast<Index>(kernel), kLanes, width, matrices, transposed, cover};
   }
 
   Range n_range(Range blocks) const { return {blocks.begin * block_n, std::min(n, blocks.end * block_n)}; }

@@ -33,12 +33,6 @@ struct KBlock {
 
 template <int kRows, int kColumns, Kernel kKernel>
 struct GemmForwardTile {
-  struct InputRows {
-    const float* const (&pixels)[kRows];
-    Index offset;
-    FSCONV_INLINE const float* operator[](int i) const { return pixels[i] + offset; }
-  };
-
   static void run(const TilePixels& tile, const KBlock& block) {
     const float* pixels[kRows];
     FSCONV_UNROLL
@@ -48,11 +42,7 @@ struct GemmForwardTile {
     }
     Vec sums[kRows][kColumns] = {};
     alignas(64) float totals[kRows][kColumns][kLanes];
-    FSCONV_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      FSCONV_UNROLL
-      for (int j = 0; j < kColumns; ++j) store(totals[i][j], Vec{});
-    }
+    clear(totals);
 
     // The loop over K: the live taps, and for each its K steps.
     const Index x_k_stride = broadcasts_a(kKernel) ? 1 : block.x_k_stride;
@@ -60,15 +50,7 @@ struct GemmForwardTile {
     Index summed = 0;  // floats of the input since the sums were last zero
     for (const int* tap = tile.live.taps + block.taps.begin; tap < taps_end; ++tap) {
       if (summed >= kMaxSumLength * x_k_stride) {
-        keep_in_memory(totals);
-        FSCONV_UNROLL
-        for (int i = 0; i < kRows; ++i) {
-          FSCONV_UNROLL
-          for (int j = 0; j < kColumns; ++j) {
-            add_to(totals[i][j], sums[i][j]);
-            sums[i][j] = Vec{};
-          }
-        }
+        move_to_totals(sums, totals);
         summed = 0;
       }
       summed += block.x_length;
@@ -76,7 +58,7 @@ struct GemmForwardTile {
       Index offset = block.tap_shifts[*tap];
       const Index end = offset + block.x_length;
       do {
-        multiply_add<kRows, kColumns, kKernel>(sums, InputRows{pixels, offset}, weights);
+        multiply_add<kRows, kColumns, kKernel>(sums, ShiftedRows<kRows>{pixels, offset}, weights);
         weights += block.panel_k_stride;
         offset += x_k_stride;
       } while (offset != end);
@@ -121,8 +103,27 @@ struct TapPixels {
 
   Index x_offset, grad_offset;  // of the first pixel
   Loop loops[4];
+  Index max_sum_length = 0;  // only for the Winograd kernel; otherwise the slab bounds a sum
 
   bool empty() const { return loops[0].count == 0; }
+
+  // Leaves as few loops as possible, with a long one innermost.
+  void merge_loops() {
+    int kept = 0;
+    for (const Loop loop : loops) {
+      Loop* const inner = kept ? &loops[kept - 1] : nullptr;
+      const bool continues_inner = inner && loop.x_stride == inner->count * inner->x_stride &&
+                                   loop.grad_stride == inner->count * inner->grad_stride;
+      if (continues_inner) {
+        inner->count *= loop.count;
+      } else if (loop.count > 1) {
+        loops[kept++] = loop;
+      }
+    }
+    while (kept < 4) loops[kept++] = {1, 0, 1};
+    // A short innermost loop would spend its time on leaving.
+    if (loops[0].count < 8 && loops[1].count > loops[0].count) std::swap(loops[0], loops[1]);
+  }
 };
 
 // The rows are K steps of one tap in a panel, and the sum runs over pixels.
@@ -131,11 +132,16 @@ struct GemmWeightGradTile {
   // Adds to `out`, which is [row][width].
   static void run(const TapPixels& pixels, const float* x, Index x_k_stride, const float* grad, float* out,
                   Index width) {
+    constexpr bool kCutsSums = kKernel == Kernel::winograd;
     FSCONV_UNROLL
-    for (int i = 0; i < kRows; ++i) __builtin_prefetch(out + i * width, 1);
+    for (int i = 0; i < kRows; ++i) prefetch_for_writing<kCutsSums ? kColumns : 1>(out + i * width);
     const Index row_stride = broadcasts_a(kKernel) ? 1 : x_k_stride;
     Vec sums[kRows][kColumns] = {};
+    alignas(64) float totals[kRows][kColumns][kLanes];
+    if constexpr (kCutsSums) clear(totals);
     const auto [loop0, loop1, loop2, loop3] = pixels.loops;
+    const Index max_length = kCutsSums ? pixels.max_sum_length : loop0.count;
+    Index summed = 0;  // pixels since the sums were last zero
     for (Index i3 = 0; i3 < loop3.count; ++i3) {
       for (Index i2 = 0; i2 < loop2.count; ++i2) {
         const float* x_first = x + pixels.x_offset + i3 * loop3.x_stride + i2 * loop2.x_stride;
@@ -143,12 +149,20 @@ struct GemmWeightGradTile {
         for (Index left = loop1.count; left != 0; --left) {
           const float* a = x_first;
           const float* b = grad_first;
-          const float* const end = b + loop0.count * loop0.grad_stride;
-          do {
-            multiply_add<kRows, kColumns, kKernel>(sums, StridedRows{a, row_stride}, b);
-            a += loop0.x_stride;
-            b += loop0.grad_stride;
-          } while (b != end);
+          for (Index in_row = loop0.count; in_row > 0; in_row -= max_length) {
+            const Index length = std::min(in_row, max_length);
+            if (kCutsSums && summed + length > max_length) {
+              move_to_totals(sums, totals);
+              summed = 0;
+            }
+            summed += length;
+            const float* const end = b + length * loop0.grad_stride;
+            do {
+              multiply_add<kRows, kColumns, kKernel>(sums, StridedRows{a, row_stride}, b);
+              a += loop0.x_stride;
+              b += loop0.grad_stride;
+            } while (b != end);
+          }
           x_first += loop1.x_stride;
           grad_first += loop1.grad_stride;
         }
@@ -157,7 +171,10 @@ struct GemmWeightGradTile {
     FSCONV_UNROLL
     for (int i = 0; i < kRows; ++i) {
       FSCONV_UNROLL
-      for (int j = 0; j < kColumns; ++j) add_to(out + i * width + j * kLanes, sums[i][j]);
+      for (int j = 0; j < kColumns; ++j) {
+        if constexpr (kCutsSums) sums[i][j] += load(totals[i][j]);
+        add_to(out + i * width + j * kLanes, sums[i][j]);
+      }
     }
   }
 };

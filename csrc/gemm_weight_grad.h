@@ -25,52 +25,12 @@
 #include "gemm_layout.h"
 #include "gemm_tiles.h"
 #include "live_taps.h"
+#include "prefetch.h"
 #include "reduce.h"
 #include "runtime.h"
 #include "staging.h"
 
 FSCONV_TARGET_BEGIN
-
-// Asks for the cache lines of some feature maps a few at a time, so that they arrive during other work.
-class Prefetcher {
- public:
-  // `calls` is how often `advance` will be called.
-  Prefetcher(const View& maps, Index calls) : row_(static_cast<const char*>(maps.data)) {
-    // A row is contiguous: the pixels of one channel, or the channels of one pixel.
-    const Index item_bytes = size_of(maps.dtype);
-    const Index channels = maps.size[kGroup] * maps.size[kChannel];
-    if (maps.stride[kWidth] == 1) {
-      rows_left_ = channels;
-      row_bytes_ = maps.area() * item_bytes;
-      row_stride_ = maps.stride[kChannel] * item_bytes;
-    } else {
-      rows_left_ = maps.pixels();
-      row_bytes_ = channels * item_bytes;
-      row_stride_ = maps.stride[kWidth] * item_bytes;
-    }
-    const Index lines = rows_left_ * ceil_div(row_bytes_, kCacheLineBytes);
-    lines_per_call_ = std::min<Index>(kMaxLinesPerCall, ceil_div(lines, calls));
-  }
-
-  FSCONV_INLINE void advance() {
-    for (Index i = lines_per_call_; i != 0 && rows_left_ != 0; --i) {
-      __builtin_prefetch(row_ + offset_, 0, 2);  // into L2
-      offset_ += kCacheLineBytes;
-      if (offset_ >= row_bytes_) {
-        offset_ = 0;
-        row_ += row_stride_;
-        --rows_left_;
-      }
-    }
-  }
-
- private:
-  static constexpr Index kMaxLinesPerCall = 64;
-
-  const char* row_;
-  Index rows_left_, row_bytes_, row_stride_, lines_per_call_;
-  Index offset_ = 0;
-};
 
 class GemmWeightGrad {
  public:
@@ -78,6 +38,7 @@ class GemmWeightGrad {
                  int threads)
       : problem_(problem),
         geometry_(geometry),
+        field_(geometry, problem.x, false),
         layout_(problem.weight_out, choice),
         tile_rows_(choice.rows),
         threads_(
@@ -103,11 +64,10 @@ class GemmWeightGrad {
     PixelStrides strides = layout_.x_strides;
     if (strides.pixel % 512 == 0 && layout_.kernel == Kernel::gemm && layout_.n >= 128) strides.pixel += 16;
 
-    const ReceptiveField field(geometry_, problem_.x, false);
     bool is_first_chunk = true;
     for_each_chunk(
         problem_.x, problem_.grad, strides, false, threads_,
-        [&](const Box& chunk) { return field.inputs_of(chunk); },
+        [&](const Box& chunk) { return field_.inputs_of(chunk); },
         [&](const Box& chunk, const View& x) {
           run_chunk(chunk, x, is_first_chunk);
           is_first_chunk = false;
@@ -172,7 +132,7 @@ class GemmWeightGrad {
     const Index tiles = ceil_div(layout.k_steps, tile_rows_);
     const Index calls = tiles * panels.size() * layout.taps;
     Prefetcher next_grad(covered_at_least(crop(problem_.grad, next_slab), panels), calls);
-    Prefetcher next_x(crop(x, new_inputs(next_slab)), calls);
+    Prefetcher next_x(crop(x, field_.new_inputs(next_slab)), calls);
     for (Index first_tile = 0; first_tile < tiles; first_tile += kStripTiles) {
       const Index strip_end = std::min(tiles, first_tile + kStripTiles);
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
@@ -211,7 +171,6 @@ class GemmWeightGrad {
   // The pixels of a slab at which the tap with this offset is live, in as few loops as possible.
   TapPixels live_pixels(const Triple& offset, const View& x, const View& packed_grad, const Box& slab) const {
     TapPixels pixels{slab[0].begin * x.stride[kBatch], 0, {}};
-    int loops = 0;
     for (int i = 3; i >= 0; --i) {
       const int axis = kBoxAxes[i];
       TapPixels::Loop loop{slab[i].size(), x.stride[axis], packed_grad.stride[axis]};
@@ -224,20 +183,9 @@ class GemmWeightGrad {
         loop.count = live.size();
         loop.x_stride *= stride;
       }
-      TapPixels::Loop* inner = loops ? &pixels.loops[loops - 1] : nullptr;
-      const bool continues_inner = inner && loop.x_stride == inner->count * inner->x_stride &&
-                                   loop.grad_stride == inner->count * inner->grad_stride;
-      if (continues_inner) {
-        inner->count *= loop.count;
-      } else if (loop.count > 1) {
-        pixels.loops[loops++] = loop;
-      }
+      pixels.loops[3 - i] = loop;
     }
-    while (loops < 4) pixels.loops[loops++] = {1, 0, 1};
-    // A short innermost loop would spend its time on leaving.
-    if (pixels.loops[0].count < 8 && pixels.loops[1].count > pixels.loops[0].count) {
-      std::swap(pixels.loops[0], pixels.loops[1]);
-    }
+    pixels.merge_loops();
     return pixels;
   }
 
@@ -248,20 +196,6 @@ class GemmWeightGrad {
     const Range matrices{panels.begin / n_blocks, last_panel / n_blocks + 1};
     if (matrices.size() > 1) return layout_.covered(maps, matrices, {0, n_blocks});
     return layout_.covered(maps, matrices, {panels.begin % n_blocks, last_panel % n_blocks + 1});
-  }
-
-  // The inputs that the slabs before this one have not read are those of its furthest tap.
-  Box new_inputs(const Box& slab) const {
-    const Triple& furthest = *std::max_element(geometry_.offsets.begin(), geometry_.offsets.end());
-    Box inputs = slab;
-    for (int i = 0; i < 3; ++i) {
-      const Index size = problem_.x.spatial_size()[i];
-      const Index stride = geometry_.stride[i];
-      const Index length = std::min(size, slab[i + 1].size() * stride);
-      const Index begin = std::clamp<Index>(slab[i + 1].begin * stride + furthest[i], 0, size - length);
-      inputs[i + 1] = {begin, begin + length};
-    }
-    return inputs;
   }
 
   void finish_panel(Index panel) {
@@ -275,6 +209,7 @@ class GemmWeightGrad {
 
   const WeightGradient& problem_;
   const Geometry& geometry_;
+  const ReceptiveField field_;
   const GemmLayout layout_;
   const int tile_rows_;
   const int threads_;

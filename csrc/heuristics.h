@@ -1,8 +1,9 @@
-// Which kernel runs a pass, and with which tile. Three cost models decide:
+// Which kernel runs a pass, and with which tile. Four cost models decide:
 //
 //   1. among the three float32 implicit GEMMs          cheapest_gemm
 //   2. among that one and the two direct kernels       choose_direct
 //   3. between the sparse kernel and the dense passes  is_sparse_profitable
+//   4. between `gemm` and the Winograd kernel         winograd_or, from winograd_cost.h
 //
 // The choose_* functions at the end give the KernelChoice that the kernels then run from. Its tile is:
 //
@@ -17,6 +18,8 @@
 //   planar            weight gradient      terms                      output channels
 //   depthwise         convolution          pixels                     one vector of groups
 //   depthwise         weight gradient      taps                       one vector of groups
+//   winograd          convolution          patches                    vectors of output channels
+//   winograd          weight gradient      input channels             vectors of output channels
 //   sparse            both gradients       taps                       vectors of input channels
 #pragma once
 
@@ -34,6 +37,7 @@
 #include "sparse_tasks.h"
 #include "staging.h"
 #include "tile.h"
+#include "winograd_cost.h"
 
 FSCONV_TARGET_BEGIN
 
@@ -310,21 +314,40 @@ bool is_sparse_profitable(const SparseBackward& problem, const SparseTasks& task
   return sparse * tasks.threads / std::min<Index>(tasks.threads, tasks.count()) < dense;
 }
 
+// ---- 4. The Winograd kernel ----
+
+// Takes the place of `gemm`, the implicit GEMM that would run otherwise, where it is cheaper.
+KernelChoice winograd_or(const KernelChoice& gemm, const DensePass& pass, const Geometry& geometry,
+                         const Options& options) {
+  const WinogradCover* cover = nullptr;
+  if (options.forced == Kernel::winograd) {
+    cover = cover_with_fewest_products(pass, geometry);
+  } else if (!options.forced && gemm.kernel == Kernel::gemm) {
+    cover = profitable_cover(pass, geometry);
+  }
+  if (!cover) return gemm;
+  const KernelChoice tile = with_gemm_tile(Kernel::gemm, pass.weight);
+  return {Kernel::winograd, tile.rows, tile.columns, cover};
+}
+
 // ---- The choice for each pass ----
 
 KernelChoice choose_convolution(const Convolution& problem, const Geometry& geometry,
                                 const Options& options) {
-  if (!problem.is_pooled()) {  // only the implicit GEMM can pool
+  if (!problem.is_pooled()) {  // the direct kernels cannot pool
     const auto direct = choose_direct(problem, geometry, options);
     if (direct) return *direct;
   }
-  return choose_gemm(problem, options);
+  const KernelChoice gemm = choose_gemm(problem, options);
+  const KernelChoice choice = winograd_or(gemm, DensePass(problem), geometry, options);
+  const bool must_be_direct = choice.cover && !options.forced && is_masked(problem, options.threads);
+  return must_be_direct ? gemm : choice;
 }
 
 KernelChoice choose_weight_gradient(const WeightGradient& problem, const Geometry& geometry,
                                     const Options& options) {
   const auto direct = choose_direct(problem, geometry, options);
-  return direct ? *direct : choose_gemm(problem, options);
+  return direct ? *direct : winograd_or(choose_gemm(problem, options), DensePass(problem), geometry, options);
 }
 
 std::optional<KernelChoice> choose_sparse(const SparseBackward& problem, const Geometry& geometry,

@@ -13,6 +13,8 @@
 #include "pool.h"
 #include "sparse.h"
 #include "target.h"
+#include "winograd_forward.h"
+#include "winograd_weight_grad.h"
 
 FSCONV_TARGET_BEGIN
 
@@ -27,6 +29,10 @@ KernelChoice convolve(const Convolution& problem, const Geometry& geometry, cons
     const DepthwiseTasks tasks(problem, geometry, options.threads);
     if (DepthwiseConv(tasks, choice).convolve(problem.bias, problem.relu)) return choice;
     choice = choose_gemm(problem, options);  // it met a NaN or an infinity
+  }
+  if (choice.kernel == Kernel::winograd) {
+    WinogradForward(problem, geometry, choice, options.threads).run();
+    return choice;
   }
   GemmForward(problem, geometry, choice, options.threads).run();
   return choice;
@@ -44,6 +50,10 @@ KernelChoice weight_gradient(const WeightGradient& problem, const Geometry& geom
     const DepthwiseTasks tasks(problem, geometry, options.threads);
     if (DepthwiseConv(tasks, choice).weight_gradient(problem.bias_out)) return choice;
     choice = choose_gemm(problem, options);  // it met a NaN or an infinity
+  }
+  if (choice.kernel == Kernel::winograd) {
+    if (WinogradWeightGrad(problem, geometry, choice, options.threads).run()) return choice;
+    choice = choose_gemm(problem, options);  // likewise
   }
   GemmWeightGrad(problem, geometry, choice, options.threads).run();
   return choice;

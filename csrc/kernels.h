@@ -17,15 +17,17 @@ enum class Kernel {
   planar,        // direct convolution on padded planes; lanes are pixels: for few channels in a group
   depthwise,     // direct convolution along runs of taps; lanes are groups: for large depthwise shapes
   sparse,        // a fused block's backward pass over its non-zeros; lanes are input channels
+  winograd,      // minimal filtering, with the tile of `gemm`: for wide layers whose taps form runs or boxes
 };
 inline constexpr std::array kKernelNames{"gemm",   "gemm_bf16", "gemm_grouped", "gemm_dot",
-                                         "planar", "depthwise", "sparse"};
+                                         "planar", "depthwise", "sparse",       "winograd"};
 
 // A kernel and its largest tile. A tile is the array of sums that stays in registers: rows x columns
 // vectors. heuristics.h says what the rows and columns of each kernel are.
 struct KernelChoice {
   Kernel kernel;
   int rows, columns;
+  const WinogradCover* cover = nullptr;  // only for `winograd`; it belongs to the geometry
 };
 
 struct Options {
@@ -40,7 +42,7 @@ struct InstructionSet {
   int lanes;               // floats in a vector
   bool (*has_bf16_dot)();  // whether it can run gemm_bf16 on this CPU
 
-  // These say what the passes below will run. Only the last reads any values of a tensor.
+  // These say what the passes below will run. The first may read the weight, and the last the gradient.
   KernelChoice (*choose_convolution)(const Convolution&, const Geometry&, const Options&);
   KernelChoice (*choose_weight_gradient)(const WeightGradient&, const Geometry&, const Options&);
   std::optional<KernelChoice> (*choose_sparse)(const SparseBackward&, const Geometry&, const Options&);

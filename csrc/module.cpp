@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "kernels.h"
+#include "panel_cache.h"
 #include "runtime.h"
 #include "tensors.h"
+#include "winograd_cover.h"
 
 using namespace fsconv;
 using py::handle;
@@ -81,6 +83,7 @@ Convolution read_convolution(handle x, handle weight, handle bias, handle out,
   problem.bias = reader->read(bias, Role::bias, geometry.groups);
   problem.out = read_output(out, Role::maps, geometry.groups);
   problem.transposed = transposed;
+  problem.cache = reader->cache_of(weight);
   if (transposed) {
     geometry.check(problem.out, problem.weight, problem.x);
   } else {
@@ -115,11 +118,17 @@ auto run(Function function, const Arguments&... arguments) {
   return function(arguments..., options);
 }
 
-// A KernelChoice as Python gets it: (index in KERNELS, rows, columns).
-using ChoiceTuple = std::tuple<int, int, int>;
+// A KernelChoice as Python gets it: (index in KERNELS, rows, columns). A Winograd kernel's goes on with
+// the outputs of a patch, and the multiplications that they take.
+using ChoiceTuple = std::vector<Index>;
 
 ChoiceTuple as_tuple(const KernelChoice& choice) {
-  return {static_cast<int>(choice.kernel), choice.rows, choice.columns};
+  ChoiceTuple numbers{static_cast<int>(choice.kernel), choice.rows, choice.columns};
+  if (choice.cover) {
+    numbers.push_back(choice.cover->outputs.size());
+    numbers.push_back(choice.cover->terms.size());
+  }
+  return numbers;
 }
 
 ChoiceTuple run_convolution(const Convolution& problem, const Geometry& geometry, bool dry_run) {
@@ -195,6 +204,9 @@ void unpool(handle grad, handle out, handle positions, handle full, Triple pool)
   run(instruction_set->unpool, source, target);
 }
 
+// Whether two tensors hold the same bytes. Both must be contiguous.
+bool same_bytes(handle first, handle second) { return reader->bytes(first) == reader->bytes(second); }
+
 // ---- Settings ----
 
 std::vector<std::string> instruction_set_names() {
@@ -229,6 +241,9 @@ PYBIND11_MODULE(_C, module) {
   instruction_set = supported_instruction_sets().front();
 
   py::class_<GroupedGeometry>(module, "Geometry").def(py::init<std::vector<Triple>, Triple, Index>());
+  py::class_<PanelCache>(module, "PanelCache").def(py::init<>()).def("__len__", &PanelCache::size);
+  module.attr("CACHE_ATTRIBUTE") = kCacheAttribute;
+  module.def("same_bytes", same_bytes);
   module.def("forward", forward);
   module.def("input_grad", input_grad);
   module.def("forward_pool", forward_pool);

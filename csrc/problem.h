@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -60,11 +61,21 @@ struct View {
   }
 };
 
+class PanelCache;
+struct WinogradCover;
+
 // Tap t joins output position p to input position p * stride + offsets[t], where that exists.
 struct Geometry {
   std::vector<Triple> offsets;
   Triple stride;
+  // What winograd_covers has found, for the convolution and for its transpose.
+  mutable std::shared_ptr<const std::vector<WinogradCover>> covers[2] = {};
 };
+
+// The offset at which a tap reads its input, with a stride of one.
+inline Triple input_offset(const Triple& offset, bool transposed) {
+  return transposed ? Triple{-offset[0], -offset[1], -offset[2]} : offset;
+}
 
 // The position of a pooling window in which ReLU lets nothing through.
 constexpr float kBlocked = 255;
@@ -75,8 +86,9 @@ struct Convolution {
   View x, weight, bias, out;
   bool transposed = false;
   bool relu = false;
-  Triple pool{1, 1, 1};  // the size of the pooling window; `out` has the size after pooling
-  View positions;        // gets the cell of each window that holds its maximum
+  Triple pool{1, 1, 1};         // the size of the pooling window; `out` has the size after pooling
+  View positions;               // gets the cell of each window that holds its maximum
+  PanelCache* cache = nullptr;  // only for a weight that never changes
 
   bool is_pooled() const { return pool != Triple{1, 1, 1}; }
 

@@ -2,6 +2,9 @@
 
 #include <atomic>
 #include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -38,6 +41,72 @@ std::uintptr_t align_up(std::uintptr_t address, std::uintptr_t unit) {
   return align_down(address + unit - 1, unit);
 }
 
+struct Block {
+  char* memory;
+  Index bytes;  // that can be used once it is aligned
+  std::thread::id user;
+};
+
+// Scratch memory that earlier calls have finished with. Nobody waits for the lock, since after a fork it
+// might never open: a thread that finds it taken uses the heap.
+class SpareBlocks {
+ public:
+  SpareBlocks() { blocks_.reserve(kMaxBytes / kMinBlockBytes + 1); }
+
+  Block take(Index bytes) {
+    const std::thread::id thread = std::this_thread::get_id();
+    if (is_kept(bytes)) {
+      const std::unique_lock lock(mutex_, std::try_to_lock);
+      // A block that another thread has used may still lie in the cache of its core, which is slow to take
+      // over.
+      auto fits = [&](const Block& block) {
+        return block.user == thread && bytes <= block.bytes && block.bytes <= 2 * bytes;
+      };
+      if (lock) {
+        const auto newest = std::find_if(blocks_.rbegin(), blocks_.rend(), fits);
+        if (newest != blocks_.rend()) return remove(newest.base() - 1);
+      }
+    }
+    const Block block{new char[bytes + kCacheLineBytes], bytes, thread};
+    prefer_huge_pages(block.memory, bytes);
+    return block;
+  }
+
+  void give(Block block) {
+    if (is_kept(block.bytes)) {
+      const std::unique_lock lock(mutex_, std::try_to_lock);
+      if (lock) {
+        blocks_.push_back(block);
+        bytes_ += block.bytes;
+        while (bytes_ > kMaxBytes) delete[] remove(blocks_.begin()).memory;
+        return;
+      }
+    }
+    delete[] block.memory;
+  }
+
+ private:
+  static constexpr Index kMinBlockBytes = 64 << 10, kMaxBytes = 64 << 20;
+
+  static bool is_kept(Index bytes) { return kMinBlockBytes <= bytes && bytes <= kMaxBytes * 3 / 4; }
+
+  Block remove(std::vector<Block>::iterator place) {
+    const Block block = *place;
+    blocks_.erase(place);
+    bytes_ -= block.bytes;
+    return block;
+  }
+
+  std::mutex mutex_;
+  std::vector<Block> blocks_;  // the oldest first
+  Index bytes_ = 0;
+};
+
+SpareBlocks& spare_blocks() {
+  static SpareBlocks* const blocks = new SpareBlocks;  // never freed: a Scratch may outlive static objects
+  return *blocks;
+}
+
 }  // namespace
 
 void parallel_for(Index tasks, int threads, const std::function<void(Index, int)>& work) {
@@ -72,12 +141,13 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes
 #endif
 }
 
+void Scratch::Recycle::operator()(char* memory) const { spare_blocks().give({memory, bytes, user}); }
+
 void* Scratch::reserve(Index bytes) {
-  if (bytes > capacity_) {
+  if (!memory_ || bytes > memory_.get_deleter().bytes) {
     memory_.reset();  // first, so that the old and the new memory are never held together
-    memory_.reset(new char[bytes + kCacheLineBytes]);
-    capacity_ = bytes;
-    prefer_huge_pages(memory_.get(), bytes);
+    const Block block = spare_blocks().take(bytes);
+    memory_ = {block.memory, Recycle{block.bytes, block.user}};
   }
   const auto address = reinterpret_cast<std::uintptr_t>(memory_.get());
   return memory_.get() + (align_up(address, kCacheLineBytes) - address);

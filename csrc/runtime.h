@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <functional>
 #include <memory>
+#include <thread>
 
 #include "problem.h"
 
@@ -41,6 +42,7 @@ inline Index tasks_for(int threads, Index per_thread) { return threads == 1 ? 1 
 void prefer_huge_pages(void* data, Index bytes);
 
 // Memory that is aligned to a cache line and only grows. Each request ends the use of the one before it.
+// Large blocks go on to later calls, since fresh memory takes a page fault every 4 kB.
 class Scratch {
  public:
   template <class T = float>
@@ -55,10 +57,15 @@ class Scratch {
   }
 
  private:
+  struct Recycle {
+    Index bytes;
+    std::thread::id user;  // the thread that asked for the memory
+    void operator()(char* memory) const;
+  };
+
   void* reserve(Index bytes);
 
-  std::unique_ptr<char[]> memory_;
-  Index capacity_ = -1;
+  std::unique_ptr<char[], Recycle> memory_{nullptr, Recycle{0, {}}};
 };
 
 }  // namespace fsconv

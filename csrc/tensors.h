@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <array>
 #include <stdexcept>
+#include <string_view>
 
+#include "panel_cache.h"
 #include "problem.h"
 
 namespace fsconv {
@@ -18,6 +20,9 @@ namespace py = pybind11;
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
+
+// A weight that never changes has a PanelCache under this name.
+constexpr const char* kCacheAttribute = "_fsconv_panels";
 
 enum class Role { maps, weight, bias };
 
@@ -60,6 +65,20 @@ class TensorReader {
     require(view.data && needed_bytes <= to_index(call_method(nbytes_, call_method(storage_, tensor))),
             "a tensor's storage is missing, or too small for its size");
     return view;
+  }
+
+  // Null for an ordinary weight. The cache lasts as long as the tensor.
+  PanelCache* cache_of(py::handle weight) const {
+    const py::object attributes = weight.attr(dict_name_);  // a missing attribute would cost an exception
+    PyObject* const cache = PyDict_GetItem(attributes.ptr(), cache_name_.ptr());
+    return cache ? py::handle(cache).cast<PanelCache*>() : nullptr;
+  }
+
+  // The memory of a contiguous tensor.
+  std::string_view bytes(py::handle tensor) const {
+    const View view = read(tensor.attr("view")(-1), Role::bias, 1);
+    require(view.elements() <= 1 || view.stride[kChannel] == 1, "the tensor is not contiguous");
+    return {static_cast<const char*>(view.data), static_cast<size_t>(view.elements() * size_of(view.dtype))};
   }
 
  private:
@@ -111,6 +130,8 @@ class TensorReader {
   py::object storage_ = tensor_class_.attr("untyped_storage");
   py::object storage_offset_ = tensor_class_.attr("storage_offset");
   py::object nbytes_ = torch_.attr("UntypedStorage").attr("nbytes");
+  py::str dict_name_{"__dict__"};
+  py::str cache_name_{kCacheAttribute};
   py::str dtype_name_{"dtype"};
   py::str is_cpu_name_{"is_cpu"};
 };

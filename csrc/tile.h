@@ -8,6 +8,7 @@
 
 #include "dot_bf16.h"
 #include "kernels.h"
+#include "runtime.h"
 #include "simd.h"
 
 FSCONV_TARGET_BEGIN
@@ -20,6 +21,35 @@ constexpr int max_rows(int columns) { return std::min(kMaxRows, kAccumulators / 
 // Rounding errors grow with the length of a sum. So after about this many additions the sums in registers
 // are added to totals in memory, and start again from zero.
 constexpr Index kMaxSumLength = 80;
+
+template <int kRows, int kColumns>
+FSCONV_INLINE void clear(float (&totals)[kRows][kColumns][kLanes]) {
+  FSCONV_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    FSCONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) store(totals[i][j], Vec{});
+  }
+}
+
+template <int kRows, int kColumns>
+FSCONV_INLINE void move_to_totals(Vec (&sums)[kRows][kColumns], float (&totals)[kRows][kColumns][kLanes]) {
+  keep_in_memory(totals);
+  FSCONV_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    FSCONV_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      add_to(totals[i][j], sums[i][j]);
+      sums[i][j] = Vec{};
+    }
+  }
+}
+
+// Asks for the cache lines of one row of a tile.
+template <int kColumns>
+FSCONV_INLINE void prefetch_for_writing(const float* row) {
+  FSCONV_UNROLL
+  for (int i = 0; i < kColumns * kLanes; i += kCacheLineBytes / sizeof(float)) __builtin_prefetch(row + i, 1);
+}
 
 // MicroKernel<rows, columns, kKernel>::run for every size of tile that fits the registers.
 template <template <int, int, Kernel> class MicroKernel, Kernel kKernel>
@@ -67,14 +97,24 @@ struct StridedRows {
   FSCONV_INLINE const float* operator[](int i) const { return first + i * stride; }
 };
 
+// Rows that lie anywhere, all moved by one offset.
+template <int kRows>
+struct ShiftedRows {
+  const float* const (&rows)[kRows];
+  Index offset;
+  FSCONV_INLINE const float* operator[](int i) const { return rows[i] + offset; }
+};
+
 // Whether a kernel broadcasts one value of its operand A to all lanes. The others load a vector of A.
-constexpr bool broadcasts_a(Kernel kernel) { return kernel == Kernel::gemm || kernel == Kernel::gemm_bf16; }
+constexpr bool broadcasts_a(Kernel kernel) {
+  return kernel == Kernel::gemm || kernel == Kernel::gemm_bf16 || kernel == Kernel::winograd;
+}
 
 template <Kernel kKernel>
 FSCONV_INLINE Vec add_product(Vec sum, const float* a, const float* b) {
   if constexpr (kKernel == Kernel::gemm_bf16) {
     return add_pair_products(sum, a, b);
-  } else if constexpr (kKernel == Kernel::gemm) {
+  } else if constexpr (broadcasts_a(kKernel)) {
     return sum + broadcast(*a) * load(b);
   } else {
     return sum + load(a) * load(b);

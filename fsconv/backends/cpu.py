@@ -31,7 +31,8 @@ fma_peak = _C.fma_peak  # runs so many rounds of bare multiply-adds on all threa
 KERNELS: tuple[str, ...] = _C.KERNELS
 
 # A choice as the C++ gives it: the kernel's index in KERNELS, and the rows and columns of its tile.
-_NativeChoice = tuple[int, int, int]
+# For "winograd" the outputs of a patch follow, and then the multiplications that they take.
+_NativeChoice = list[int]
 
 # For each kernel: what the rows of its tile are, what its columns are, and which of them come in vectors.
 _CONVOLUTION_TILES = {
@@ -41,6 +42,7 @@ _CONVOLUTION_TILES = {
     "gemm_dot": ("pixel", "channel", "neither"),
     "planar": ("pixel", "channel", "rows"),
     "depthwise": ("pixel", "group", "columns"),
+    "winograd": ("patch", "channel", "columns"),
 }
 _GRADIENT_TILES = {
     "gemm": ("input channel", "output channel", "columns"),
@@ -48,6 +50,7 @@ _GRADIENT_TILES = {
     "gemm_dot": ("input channel", "output channel", "rows"),
     "planar": ("weight", "output channel", "neither"),
     "depthwise": ("tap", "group", "columns"),
+    "winograd": ("input channel", "output channel", "columns"),
     "sparse": ("tap", "input channel", "columns"),
 }
 
@@ -141,7 +144,7 @@ def _record(name: str, choice: _NativeChoice) -> None:
 
 
 def _describe(name: str, choice: _NativeChoice) -> KernelChoice:
-    index, rows, columns = choice
+    index, rows, columns, *patch = choice
     kernel = KERNELS[index]
     tiles = _GRADIENT_TILES if name in ("weight_grad", "backward_pool") else _CONVOLUTION_TILES
     row_unit, column_unit, in_vectors = tiles[kernel]
@@ -149,11 +152,16 @@ def _describe(name: str, choice: _NativeChoice) -> KernelChoice:
         rows *= _C.lanes()
     elif in_vectors == "columns":
         columns *= _C.lanes()
-    return KernelChoice(kernel, f"{_counted(rows, row_unit)} x {_counted(columns, column_unit)}")
+    tile = f"{_counted(rows, row_unit)} x {_counted(columns, column_unit)}"
+    if patch:
+        outputs, products = patch
+        tile += f", {products} products for {outputs} pixels"
+    return KernelChoice(kernel, tile)
 
 
 def _counted(count: int, unit: str) -> str:
-    return f"1 {unit}" if count == 1 else f"{count} {unit}s"
+    plural = "patches" if unit == "patch" else f"{unit}s"
+    return f"1 {unit}" if count == 1 else f"{count} {plural}"
 
 
 @lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "kernels.h"
+#include "panel_cache.h"
 
 namespace fsconv::wide {
 extern const InstructionSet instruction_set;
@@ -92,7 +93,9 @@ struct Case {
   Extents in, out, weights, biases;
   Triple pool;
 
-  explicit Case(bool is_depthwise) {
+  explicit Case(std::optional<Kernel> forced) {
+    const bool is_depthwise = forced == Kernel::depthwise;
+    const bool has_unit_stride = is_depthwise || forced == Kernel::winograd;
     const Index groups = pick({1, 1, 1, 2, 5, 17, 32}), rank = 1 + below(3), batch = 1 + below(3);
     auto width = [&]() -> Index {
       if (is_depthwise) return 1;
@@ -106,7 +109,7 @@ struct Case {
     const bool has_few_channels = groups * in[kChannel] * out[kChannel] <= 16;
     const Triple max_size_by_rank = has_few_channels ? Triple{3000, 60, 16} : Triple{90, 12, 5};
     for (Index i = 3 - rank; i < 3; ++i) {
-      geometry.stride[i] = is_depthwise ? 1 : pick({1, 1, 1, 2, 3});
+      geometry.stride[i] = has_unit_stride ? 1 : pick({1, 1, 1, 2, 3});
       in[kDepth + i] = 1 + below(max_size_by_rank[rank - 1]);
       out[kDepth + i] = in[kDepth + i] / geometry.stride[i] + 1;
       pool[i] = 1 + below(std::min<Index>(3, out[kDepth + i]));
@@ -195,14 +198,18 @@ struct Gradients {
 // Checks every pass of one random case on each instruction set, and adds the kernels that ran to `ran`.
 void check(const std::vector<const InstructionSet*>& instruction_sets, std::optional<Kernel> forced,
            std::set<Kernel>& ran) {
-  const Case c(forced == Kernel::depthwise);
+  const Case c(forced);
   const Dtype dtype = forced == Kernel::gemm_bf16 || below(3) == 0 ? Dtype::bf16 : Dtype::f32;
   const Options options{static_cast<int>(1 + below(3)), forced};
   Tensor x(c.in, dtype), weight(c.weights, dtype), bias(c.biases, dtype), pooled_grad(c.pooled(), dtype);
   Expected expected(c, x, weight, bias, pooled_grad);
 
+  PanelCache cache;  // which all passes and instruction sets share, if the weight is frozen
+  const bool is_frozen = below(2);
+
   for (const InstructionSet* isa : instruction_sets) {
-    auto convolve = [&](const Convolution& problem) {
+    auto convolve = [&](Convolution problem) {
+      if (is_frozen) problem.cache = &cache;
       ran.insert(isa->convolve(problem, c.geometry, options).kernel);
     };
 

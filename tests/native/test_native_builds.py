@@ -52,7 +52,7 @@ def test_neon(tmp_path):
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     ]
     program = build(tmp_path, "-O2", *cross)
-    for model, cases, dot_product in (("max", "42", "native"), ("cortex-a72", "14", "emulated")):
+    for model, cases, dot_product in (("max", "42", "native"), ("cortex-a72", "18", "emulated")):
         report = passed("qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu", program, cases)
         assert report["exact"] == ["neon", "wide"]
         assert report["bf16 dot product"] == [dot_product]
@@ -61,7 +61,7 @@ def test_neon(tmp_path):
 def test_a_cpu_without_avx(tmp_path):
     """Unoptimised, so that the linker has every template to merge; none may carry AVX into the baseline."""
     need("qemu-x86_64")
-    assert passed("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "7")["exact"] == ["sse2", "wide"]
+    assert passed("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-O0"), "9")["exact"] == ["sse2", "wide"]
 
 
 def test_each_header_compiles_by_itself():
