@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <type_traits>
 
 #include "dtypes.h"
 #include "problem.h"
@@ -30,6 +29,7 @@ template <class To, class From>
 struct Copier {
   using Out = typename To::Item;
   using In = typename From::Item;
+  static constexpr bool kHasVectors = To::kHasVectors && From::kHasVectors;
 
   static FSCONV_INLINE Float4 read4(const In* from) {
     typename From::Items items;
@@ -92,9 +92,18 @@ struct Copier {
     }
   }
 
-  // The same in squares of whole vectors, for float32.
+  static FSCONV_INLINE void transpose_square(Out* to, Index to_stride, const In* from, Index from_stride) {
+    Vec rows[kLanes];
+    FSCONV_UNROLL
+    for (int i = 0; i < kLanes; ++i, from += from_stride) rows[i] = From::read(from);
+    transpose_vectors(rows);
+    FSCONV_UNROLL
+    for (int i = 0; i < kLanes; ++i, to += to_stride) To::write(to, rows[i]);
+  }
+
+  // As `transpose`, in squares of whole vectors.
   template <bool kSourceIsFar>
-  static void transpose_squares(float* to, const float* from, const CopyAxis along, const CopyAxis across) {
+  static void transpose_squares(Out* to, const In* from, const CopyAxis along, const CopyAxis across) {
     for (Index next_i = 0; next_i < across.size; next_i += kLanes) {
       const Index i = std::min(next_i, across.size - kLanes);
       for (Index next_j = 0; next_j < along.size; next_j += kLanes) {
@@ -114,20 +123,15 @@ struct Copier {
       // Rows that are contiguous in both tensors.
       for (Index j = 0; j < outer.size; ++j, to += outer.to, from += outer.from) {
         Index i = 0;
-        if constexpr (std::is_same_v<In, float> && std::is_same_v<Out, float>) {
-          for (; i + kLanes <= inner.size; i += kLanes) store(to + i, load(from + i));
-        } else if constexpr (std::is_same_v<In, float> && std::is_same_v<To, BFloat16>) {
-          for (; i + kLanes <= inner.size; i += kLanes) {
-            const HalfVec items = To::narrow_vector(load(from + i));
-            std::memcpy(to + i, &items, sizeof items);
-          }
+        if constexpr (kHasVectors) {
+          for (; i + kLanes <= inner.size; i += kLanes) To::write(to + i, From::read(from + i));
         }
         for (; i + 4 <= inner.size; i += 4) write4(to + i, read4(from + i));
         if (i < inner.size) write4(to + inner.size - 4, read4(from + inner.size - 4));
       }
     } else if (inner.to == 1 && outer.from == 1 && inner.size >= 4 && outer.size >= 4) {
       // Each tensor is contiguous along another axis.
-      if constexpr (std::is_same_v<In, float> && std::is_same_v<Out, float> && kLanes > 4) {
+      if constexpr (kHasVectors && kLanes > 4) {
         if (inner.size >= kLanes && outer.size >= kLanes) {
           if (inner.from >= outer.to) return transpose_squares<true>(to, from, outer, inner);
           return transpose_squares<false>(to, from, inner, outer);

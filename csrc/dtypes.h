@@ -1,7 +1,9 @@
 // Each dtype converts four values at a time to and from float32, rounding to nearest even as torch does.
+// Those with kHasVectors also read and write whole vectors.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "simd.h"
 
@@ -14,22 +16,34 @@ typedef std::uint8_t Byte4 __attribute__((vector_size(4)));
 struct Float32 {
   using Item = float;
   using Items = Float4;
+  static constexpr bool kHasVectors = true;
 
   static FSCONV_INLINE Float4 widen(Float4 items) { return items; }
   static FSCONV_INLINE Float4 narrow(Float4 values) { return values; }
+  static FSCONV_INLINE Vec read(const Item* from) { return load(from); }
+  static FSCONV_INLINE void write(Item* to, Vec values) { store(to, values); }
 };
 
 // A bfloat16 is the upper half of a float32.
 struct BFloat16 {
   using Item = std::uint16_t;
   using Items = Half4;
+  static constexpr bool kHasVectors = true;
   static constexpr std::uint32_t kNan = 0x7fc0;
 
   static FSCONV_INLINE Float4 widen(Half4 items) {
     return (Float4)(__builtin_convertvector(items, Uint4) << 16);
   }
   static FSCONV_INLINE Half4 narrow(Float4 values) { return round<Uint4, Half4>(values); }
-  static FSCONV_INLINE HalfVec narrow_vector(Vec values) { return round<UintVec, HalfVec>(values); }
+  static FSCONV_INLINE Vec read(const Item* from) {
+    HalfVec items;
+    std::memcpy(&items, from, sizeof items);
+    return (Vec)(__builtin_convertvector(items, UintVec) << 16);
+  }
+  static FSCONV_INLINE void write(Item* to, Vec values) {
+    const HalfVec items = round<UintVec, HalfVec>(values);
+    std::memcpy(to, &items, sizeof items);
+  }
 
  private:
   template <class Uints, class Halves, class Floats>
@@ -45,6 +59,7 @@ struct BFloat16 {
 struct Float16 {
   using Item = std::uint16_t;
   using Items = Half4;
+  static constexpr bool kHasVectors = false;
   static constexpr std::uint32_t kRebias = (127 - 15) << 23;
   static constexpr std::uint32_t kSmallestNormal = 0x400, kInfinity = 0x7c00, kNan = 0x7e00;
 
@@ -77,6 +92,7 @@ struct Float16 {
 struct UInt8 {
   using Item = std::uint8_t;
   using Items = Byte4;
+  static constexpr bool kHasVectors = false;
 
   static FSCONV_INLINE Float4 widen(Byte4 items) {
     return __builtin_convertvector(Int4{items[0], items[1], items[2], items[3]}, Float4);

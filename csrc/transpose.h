@@ -1,7 +1,6 @@
-// Transposes of float32 that use whole vectors.
+// The transpose of a square of vectors, in registers.
 #pragma once
 
-#include <algorithm>
 #include <utility>
 
 #include "problem.h"
@@ -53,18 +52,18 @@ FSCONV_INLINE void shuffle_pairs(Vec (&rows)[kLanes]) {
   }
 }
 
-// A square of kLanes rows. Its 4 x 4 blocks are transposed first, and then change places.
-FSCONV_INLINE void transpose_square(float* to, Index to_stride, const float* from, Index from_stride) {
-  Vec rows[kLanes];
-  FSCONV_UNROLL
-  for (int i = 0; i < kLanes; ++i, from += from_stride) rows[i] = load(from);
+// The 4 x 4 blocks are transposed first, and then change places.
+FSCONV_INLINE void transpose_vectors(Vec (&rows)[kLanes]) {
   shuffle_pairs<Interleave, 1, 1>(rows);
   shuffle_pairs<Interleave, 2, 2>(rows);
+  FSCONV_UNROLL
+  for (int i = 0; i < kLanes; i += 4) {  // the interleavings leave the middle two of four rows swapped
+    const Vec second = rows[i + 2];
+    rows[i + 2] = rows[i + 1];
+    rows[i + 1] = second;
+  }
   shuffle_pairs<Alternate, 4, 4>(rows);
   shuffle_pairs<Alternate, 8, 8>(rows);
-  constexpr int kOrder[4] = {0, 2, 1, 3};  // in which the two interleavings leave each four rows
-  FSCONV_UNROLL
-  for (int i = 0; i < kLanes; ++i, to += to_stride) store(to, rows[i / 4 * 4 + kOrder[i % 4]]);
 }
 
 FSCONV_TARGET_END
