@@ -10,6 +10,7 @@ Call = Callable[[], object]
 
 LONG_CALL = 3.0  # seconds. Such a call evens out its own noise, and its set-up is a negligible part of it
 BURST = 0.005  # seconds. Shorter calls are repeated, so that the clock and the wait for a GPU don't count
+SHORT_CALL = 20 * BURST  # up to here, set-up or the page faults of fresh memory can be most of a call
 MIN_ROUNDS = 3
 
 
@@ -30,6 +31,9 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
     The first call of each is a warm-up, unless it takes longer than LONG_CALL: then it is the only one. So
     whatever compiles on its first call must have been called before. The others take turns for about
     `seconds` in all, and for at least MIN_ROUNDS rounds.
+
+    A short call runs once untimed at the start of each turn. Otherwise it would pay for the state in which
+    the call before it left the heap: whichever follows the peer that frees the most would look slowest.
     """
     first = {name: time_call(call, device=device) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls if first[name] <= LONG_CALL}
@@ -39,6 +43,8 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
     rounds = 0
     while samples and (rounds < MIN_ROUNDS or time.perf_counter() < stop):
         for name, times in samples.items():
+            if first[name] <= SHORT_CALL:
+                calls[name]()
             times.append(time_call(calls[name], repeats[name], device))
         rounds += 1
     return first | {name: statistics.median(times) for name, times in samples.items()}
@@ -46,7 +52,7 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
 
 def _repeats(call: Call, first_seconds: float, device: str) -> int:
     """How many calls fill a burst. The first call of a short function is mostly set-up, so it runs again."""
-    if first_seconds > 20 * BURST:
+    if first_seconds > SHORT_CALL:
         return 1
     return max(1, round(BURST / time_call(call, device=device)))
 
