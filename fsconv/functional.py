@@ -46,8 +46,7 @@ def conv1d(
     Returns:
         (N, C_out, L_out), as large as the dense convolution over the shape's frame gives.
     """
-    params = conv_params(1, shape, stride, padding, dilation)
-    return _conv(input, weight, shape, bias, params, groups, channels_last)
+    return _conv(1, input, weight, shape, bias, stride, padding, dilation, groups, channels_last)
 
 
 def conv2d(
@@ -76,8 +75,7 @@ def conv2d(
     Returns:
         (N, C_out, H_out, W_out), as large as the dense convolution over the shape's frame gives.
     """
-    params = conv_params(2, shape, stride, padding, dilation)
-    return _conv(input, weight, shape, bias, params, groups, channels_last)
+    return _conv(2, input, weight, shape, bias, stride, padding, dilation, groups, channels_last)
 
 
 def conv3d(
@@ -106,8 +104,7 @@ def conv3d(
     Returns:
         (N, C_out, D_out, H_out, W_out), as large as the dense convolution over the shape's frame gives.
     """
-    params = conv_params(3, shape, stride, padding, dilation)
-    return _conv(input, weight, shape, bias, params, groups, channels_last)
+    return _conv(3, input, weight, shape, bias, stride, padding, dilation, groups, channels_last)
 
 
 def conv_transpose1d(
@@ -136,8 +133,9 @@ def conv_transpose1d(
     Returns:
         (N, C_out, L_out).
     """
-    params = conv_params(1, shape, stride, per_axis(padding, 1, "padding", minimum=0), dilation)
-    return _conv_transpose(input, weight, shape, bias, params, output_padding, groups, channels_last)
+    return _conv_transpose(
+        1, input, weight, shape, bias, stride, padding, output_padding, groups, dilation, channels_last
+    )
 
 
 def conv_transpose2d(
@@ -166,8 +164,9 @@ def conv_transpose2d(
     Returns:
         (N, C_out, H_out, W_out).
     """
-    params = conv_params(2, shape, stride, per_axis(padding, 2, "padding", minimum=0), dilation)
-    return _conv_transpose(input, weight, shape, bias, params, output_padding, groups, channels_last)
+    return _conv_transpose(
+        2, input, weight, shape, bias, stride, padding, output_padding, groups, dilation, channels_last
+    )
 
 
 def conv_transpose3d(
@@ -196,8 +195,9 @@ def conv_transpose3d(
     Returns:
         (N, C_out, D_out, H_out, W_out).
     """
-    params = conv_params(3, shape, stride, per_axis(padding, 3, "padding", minimum=0), dilation)
-    return _conv_transpose(input, weight, shape, bias, params, output_padding, groups, channels_last)
+    return _conv_transpose(
+        3, input, weight, shape, bias, stride, padding, output_padding, groups, dilation, channels_last
+    )
 
 
 CONV = {1: conv1d, 2: conv2d, 3: conv3d}
@@ -228,50 +228,74 @@ def conv_relu_pool(
     Returns:
         (N, C_out, *pooled size). Positions past the last whole window are dropped.
     """
+    history = ops.history_of(
+        input, weight, bias, "conv_relu_pool", shape, stride, padding, dilation, groups, pool, channels_last
+    )
+    if history and (repeated := history.repeat(input, weight, bias)):
+        return repeated[0]
     rank = getattr(shape, "ndim", 0)
     params = conv_params(rank, shape, stride, padding, dilation)
     pool = per_axis(pool, rank, "pool", minimum=1)
     if is_transformed(input, weight, bias) or needs_stock_ops():
-        out = _conv(input, weight, shape, bias, params, groups, channels_last).relu()
+        out = _conv(rank, input, weight, shape, bias, stride, padding, dilation, groups, channels_last).relu()
         return STOCK_POOL[rank](out, pool) if max(pool) > 1 else out
     x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
     size = params.output_size(x.shape[2:])
     args = ops.ConvArgs(params.offsets, params.stride, index(groups), size, channels_last, pool)
     out, _ = ops.conv_relu_pool(x, weight, bias, args)
+    if history and x is input:
+        history.add(ops.CONV_RELU_POOL, x, weight, bias, args)
     return out if input.ndim > rank + 1 else out.squeeze(0)
 
 
 def _conv(
+    rank: int,
     input: Tensor,
     weight: Tensor,
     shape: Shape,
     bias: Tensor | None,
-    params: ConvParams,
+    stride: IntOrInts,
+    padding: Padding,
+    dilation: IntOrInts,
     groups: int,
     channels_last: bool | None,
 ) -> Tensor:
+    history = ops.history_of(
+        input, weight, bias, "conv", rank, shape, stride, padding, dilation, groups, channels_last
+    )
+    if history and (repeated := history.repeat(input, weight, bias)) is not None:
+        return repeated
+    params = conv_params(rank, shape, stride, padding, dilation)
     if needs_stock_ops(input, weight, bias):
         return _stock_conv(input, shape.to_dense(weight), bias, params, groups)
-    rank = len(params.stride)
     x, weight, bias, channels_last = _operands(rank, input, weight, bias, channels_last)
     size = params.output_size(x.shape[2:])
     args = ops.ConvArgs(params.offsets, params.stride, index(groups), size, channels_last)
     out = ops.conv(x, weight, bias, args)
+    if history and x is input:
+        history.add(ops.CONV, x, weight, bias, args)
     return out if input.ndim > rank + 1 else out.squeeze(0)
 
 
 def _conv_transpose(
+    rank: int,
     input: Tensor,
     weight: Tensor,
     shape: Shape,
     bias: Tensor | None,
-    params: ConvParams,
+    stride: IntOrInts,
+    padding: IntOrInts,
     output_padding: IntOrInts,
     groups: int,
+    dilation: IntOrInts,
     channels_last: bool | None,
 ) -> Tensor:
-    rank = len(params.stride)
-    padding = tuple(before for before, _ in params.padding)
+    settings = (rank, shape, stride, padding, output_padding, groups, dilation, channels_last)
+    history = ops.history_of(input, weight, bias, "conv_transpose", *settings)
+    if history and (repeated := history.repeat(input, weight, bias)) is not None:
+        return repeated
+    padding = per_axis(padding, rank, "padding", minimum=0)
+    params = conv_params(rank, shape, stride, padding, dilation)
     extra = per_axis(output_padding, rank, "output_padding", minimum=0)
     if any(e >= max(s, d) for e, s, d in zip(extra, params.stride, params.dilation, strict=True)):
         raise ValueError(f"output_padding must be smaller than the stride or the dilation; got {extra}")
@@ -286,6 +310,8 @@ def _conv_transpose(
         raise ValueError(f"padding {padding} leaves no output: its size would be {size}")
     args = ops.ConvArgs(params.offsets, params.stride, index(groups), size, channels_last)
     out = ops.conv_input_grad(x, weight, bias, args)
+    if history and x is input:
+        history.add(ops.INPUT_GRAD, x, weight, bias, args)
     return out if input.ndim > rank + 1 else out.squeeze(0)
 
 

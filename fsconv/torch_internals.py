@@ -47,9 +47,9 @@ def needs_stock_ops(*tensors: Tensor | None) -> bool:
     return not TESTED and is_transformed(*tensors)
 
 
-def can_bypass_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
-    if (
+def is_watched(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether a compiler, tracer, mode, subclass, transform or profiler may want to see a call on these."""
+    return bool(
         not TESTED
         or torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -57,7 +57,12 @@ def can_bypass_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
         or torch._C._is_tracing()
         or torch.overrides.has_torch_function(tensors)
         or torch.autograd._profiler_enabled()
-    ):
+    )
+
+
+def can_bypass_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether the dispatcher would only hand these to the kernel. It costs more than a small layer does."""
+    if is_watched(tensors):
         return False
     plain = _plain_key_sets()
     for tensor in tensors:
@@ -132,6 +137,20 @@ def forward_mode_active() -> bool:
 def needs_autograd(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether autograd has to record a call on these tensors."""
     return (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)) or forward_mode_active()
+
+
+def is_any_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def likeness_check(tensors: tuple[Tensor, ...]) -> Callable[..., bool] | None:
+    """A quick test of whether other tensors are like these in all but their values, if torch has one.
+
+    It compares the class, dtype, device, sizes, strides, `requires_grad` and the active dispatch keys.
+    It keeps no reference to the tensors.
+    """
+    guards: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    return guards and guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def fast_apply(function: Any) -> Callable[..., Any]:

@@ -166,7 +166,8 @@ def _counted(count: int, unit: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _native(geometry: Geometry) -> object:
-    return _C.Geometry(*geometry.in_3d())
+    full = geometry.in_3d()
+    return _C.Geometry(full.offsets, full.stride, full.groups)
 
 
 def _in_3d(pool: Ints) -> Ints:

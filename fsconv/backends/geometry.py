@@ -1,11 +1,12 @@
 """The one description of a convolution that every back end works from."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from fsconv.shape import Ints
 
 
-class Geometry(NamedTuple):
+@dataclass(frozen=True)
+class Geometry:
     """Tap `t` joins output position `p` to input position `p * stride + offsets[t]`, where that exists.
 
     Padding and dilation are already folded into the offsets, and the tensors give the sizes. All tuples
@@ -15,6 +16,14 @@ class Geometry(NamedTuple):
     offsets: tuple[Ints, ...]
     stride: Ints
     groups: int
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Back ends look a geometry up on every call, and a large shape has a thousand offsets to hash.
+        object.__setattr__(self, "_hash", hash((self.offsets, self.stride, self.groups)))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def in_3d(self) -> "Geometry":
         """The same convolution with leading unit axes."""

@@ -16,6 +16,14 @@ OUTPUT_SCHEMA = "SymInt[] size, bool channels_last"
 CONV_SCHEMA = f"Tensor input, Tensor weight, Tensor? bias, {GEOMETRY_SCHEMA}, {OUTPUT_SCHEMA}"
 
 
+class Prepared(NamedTuple):
+    """What an op that gives feature maps needs, once its arguments have passed the checks."""
+
+    sizes: Ints  # of the output
+    strides: Ints
+    geometry: Geometry
+
+
 class ConvArgs(NamedTuple):
     """An op's arguments after its tensors. Each op reads the fields that its schema names."""
 
@@ -26,6 +34,7 @@ class ConvArgs(NamedTuple):
     channels_last: bool = False  # their layout
     pool: Ints = ()
     output_mask: tuple[bool, ...] = ()  # whether a backward op gives the input's gradient, and the weight's
+    prepared: Prepared | None = None  # in no schema: set by a `History`, for tensors like those it checked
 
     def with_output(self, size: Sequence[int], channels_last: bool) -> "ConvArgs":
         """The same taps, for other feature maps."""

@@ -15,6 +15,7 @@ from fsconv.ops.arguments import (
     CONV_SCHEMA,
     GEOMETRY_SCHEMA,
     ConvArgs,
+    Prepared,
     TensorMeta,
     conv_output_sizes,
     dense_strides,
@@ -34,17 +35,21 @@ def _allocate_maps(
 
 
 @lru_cache(maxsize=1024)
-def _prepare_maps(
+def _check_maps(
     transposed: bool, x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None, args: ConvArgs
-) -> tuple[Ints, Ints, Geometry]:
-    """The output's sizes and strides, and the geometry."""
+) -> Prepared:
     sizes = conv_output_sizes(x, weight, bias, args, transposed)
-    return sizes, dense_strides(sizes, args.channels_last), geometry_of(args)
+    return Prepared(sizes, dense_strides(sizes, args.channels_last), geometry_of(args))
+
+
+def _prepare_maps(
+    transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, args: ConvArgs
+) -> Prepared:
+    return _check_maps(transposed, meta(x), meta(weight), None if bias is None else meta(bias), args)
 
 
 def _compute_maps(transposed: bool, x: Tensor, weight: Tensor, bias: Tensor | None, args: ConvArgs) -> Tensor:
-    bias_meta = None if bias is None else meta(bias)
-    sizes, strides, geometry = _prepare_maps(transposed, meta(x), meta(weight), bias_meta, args)
+    sizes, strides, geometry = args.prepared or _prepare_maps(transposed, x, weight, bias, args)
     out = x.new_empty_strided(sizes, strides)
     if 0 in sizes or not x.numel():
         fill_with_bias(out, bias)
@@ -76,10 +81,13 @@ def _compute_weight_grad(x: Tensor, grad: Tensor, args: ConvArgs) -> tuple[Tenso
     return weight_out, bias_out
 
 
-CONV = Op(f"conv({CONV_SCHEMA}) -> Tensor", partial(_allocate_maps, False), partial(_compute_maps, False))
-INPUT_GRAD = Op(
-    f"conv_input_grad({CONV_SCHEMA}) -> Tensor", partial(_allocate_maps, True), partial(_compute_maps, True)
-)
+def _maps_op(name: str, transposed: bool) -> Op:
+    functions = (partial(function, transposed) for function in (_allocate_maps, _compute_maps, _prepare_maps))
+    return Op(f"{name}({CONV_SCHEMA}) -> Tensor", *functions)
+
+
+CONV = _maps_op("conv", transposed=False)
+INPUT_GRAD = _maps_op("conv_input_grad", transposed=True)
 WEIGHT_GRAD = Op(
     f"conv_weight_grad(Tensor input, Tensor grad, {GEOMETRY_SCHEMA}) -> (Tensor, Tensor)",
     _allocate_weight_grad,

@@ -16,12 +16,13 @@ from torch import Tensor
 from fsconv import backends, torch_internals
 from fsconv.backends import reference
 from fsconv.backends.base import BLOCKED, PoolBackward
-from fsconv.backends.geometry import Geometry, Ints
+from fsconv.backends.geometry import Ints
 from fsconv.ops.arguments import (
     CONV_SCHEMA,
     GEOMETRY_SCHEMA,
     OUTPUT_SCHEMA,
     ConvArgs,
+    Prepared,
     TensorMeta,
     conv_output_sizes,
     dense_strides,
@@ -49,12 +50,13 @@ def _pooled_sizes(x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None, ar
 
 
 @lru_cache(maxsize=1024)
-def _prepare(
-    x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None, args: ConvArgs
-) -> tuple[Ints, Ints, Geometry]:
-    """The output's sizes and strides, and the geometry."""
+def _check(x: TensorMeta, weight: TensorMeta, bias: TensorMeta | None, args: ConvArgs) -> Prepared:
     sizes = _pooled_sizes(x, weight, bias, args)
-    return sizes, dense_strides(sizes, args.channels_last), geometry_of(args)
+    return Prepared(sizes, dense_strides(sizes, args.channels_last), geometry_of(args))
+
+
+def _prepare(x: Tensor, weight: Tensor, bias: Tensor | None, args: ConvArgs) -> Prepared:
+    return _check(meta(x), meta(weight), None if bias is None else meta(bias), args)
 
 
 def _empty_positions(out: Tensor, pool: Ints) -> Tensor:
@@ -72,7 +74,7 @@ def _allocate_forward(
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, args: ConvArgs) -> tuple[Tensor, Tensor]:
-    sizes, strides, geometry = _prepare(meta(x), meta(weight), None if bias is None else meta(bias), args)
+    sizes, strides, geometry = args.prepared or _prepare(x, weight, bias, args)
     out = x.new_empty_strided(sizes, strides)
     positions = _empty_positions(out, args.pool)
     backend = backends.select(x) if x.numel() and out.numel() else reference
@@ -111,7 +113,7 @@ def _allocate_backward(
 def _backward(
     grad: Tensor, out: Tensor, positions: Tensor, x: Tensor, weight: Tensor, args: ConvArgs
 ) -> tuple[Tensor, Tensor, Tensor]:
-    pooled_sizes, _, geometry = _prepare(meta(x), meta(weight), None, args)
+    pooled_sizes, _, geometry = _prepare(x, weight, None, args)
     dx, dw, db = _empty_gradients(pooled_sizes, grad, out, positions, x, weight, args)
     backend = backends.select(x) if x.numel() and grad.numel() else reference
     if backend.backward_pool(PoolBackward(grad, out, positions, x, weight, dx, dw, db), geometry, args.pool):
@@ -126,7 +128,9 @@ def _backward(
     return dx, dw, db
 
 
-FORWARD = Op(f"conv_relu_pool({CONV_SCHEMA}, int[] pool) -> (Tensor, Tensor)", _allocate_forward, _forward)
+FORWARD = Op(
+    f"conv_relu_pool({CONV_SCHEMA}, int[] pool) -> (Tensor, Tensor)", _allocate_forward, _forward, _prepare
+)
 BACKWARD = Op(
     "conv_relu_pool_backward(Tensor grad, Tensor out, Tensor positions, Tensor input, Tensor weight, "
     f"{GEOMETRY_SCHEMA}, {OUTPUT_SCHEMA}, int[] pool, bool[2] output_mask) -> (Tensor, Tensor, Tensor)",

@@ -28,14 +28,17 @@ class Op:
     """A registered op.
 
     `allocate` checks the arguments and returns empty outputs, which is all that tracing needs. `kernel`
-    returns the real ones.
+    returns the real ones. `prepare` gives the `Prepared` of an op whose calls a `History` can repeat.
     """
 
-    def __init__(self, schema: str, allocate: OpFunction, kernel: OpFunction) -> None:
+    call_directly: OpFunction  # the kernel with autograd but without the dispatcher; `differentiable` sets it
+
+    def __init__(self, schema: str, allocate: OpFunction, kernel: OpFunction, prepare: Any = None) -> None:
         parameters = re.findall(r"(\S+) (\w+)[,)]", schema.partition("(")[2].partition("->")[0])
         self.fields = [name for kind, name in parameters if not kind.startswith("Tensor")]
         self.tensor_count = len(parameters) - len(self.fields)
         self.kernel = kernel
+        self.prepare = prepare
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         LIBRARY.impl(name, self.for_dispatcher(kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(f"fsconv::{name}", self.for_dispatcher(allocate), lib=LIBRARY)
@@ -89,12 +92,13 @@ def differentiable(op: Op, rules: Any) -> OpFunction:
     def autograd_kernel(*inputs: Any) -> Any:
         return apply_redispatch(*inputs) if needs_autograd(inputs[:-1]) else redispatch(*inputs)
 
-    def call(*inputs: Any) -> Any:
-        tensors = inputs[:-1]
-        if not can_bypass_dispatcher(tensors):
-            return op.dispatch(*inputs)
-        return apply_kernel(*inputs) if needs_autograd(tensors) else op.kernel(*inputs)
+    def call_directly(*inputs: Any) -> Any:
+        return apply_kernel(*inputs) if needs_autograd(inputs[:-1]) else op.kernel(*inputs)
 
+    def call(*inputs: Any) -> Any:
+        return call_directly(*inputs) if can_bypass_dispatcher(inputs[:-1]) else op.dispatch(*inputs)
+
+    op.call_directly = call_directly
     LIBRARY.impl(op.overload, op.for_dispatcher(autograd_kernel), "Autograd")
     if hasattr(rules, "vmap"):
         _register_transforms(op, rules, call)
