@@ -17,6 +17,7 @@ from fsconv import shapes
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "recipes.md"
 MODES = {"inference": "forward", "training": "all"}
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 SLAK_STAGES = [(96, 56, 51), (192, 28, 49), (384, 14, 47), (768, 7, 13)]  # channels, side, kernel's length
 
 
@@ -34,19 +35,17 @@ def run_recipe(heading: str) -> dict[str, Any]:
     return names
 
 
-def compare(run: Run, name: str, mode: str, ours: nn.Module, peers: list[nn.Module], x: Tensor) -> Row:
-    """A row for our module beside the fastest of the peers."""
+def compare(run: Run, name: str, mode: str, ours: nn.Module, before: nn.Module, x: Tensor) -> Row:
     with torch.no_grad():
-        check_same(name, ours(x), peers[0](x))
-    modules = {"ours": ours} | {f"peer {index}": peer for index, peer in enumerate(peers)}
+        check_same(name, ours(x), before(x))
+    modules = {"ours": ours, "before": before}
     calls = {key: layer_call(copy.deepcopy(module), x, MODES[mode]) for key, module in modules.items()}
     seconds = time_in_turns(calls, run.seconds)
-    own = seconds.pop("ours")
     return {
         "Case": name,
         "Mode": mode,
-        "ms": milliseconds(own),
-        "x before": speed_up(min(seconds.values()) / own),
+        "ms": milliseconds(seconds["ours"]),
+        "x before": speed_up(seconds["before"] / seconds["ours"]),
     }
 
 
@@ -65,10 +64,10 @@ def gather_rows(run: Run) -> Iterator[Row]:
         layer = nn.Sequential(recipe["as_one_layer"](gathering), ChannelsToEnd())
         rest = nn.Sequential(nn.ReLU(), nn.Linear(count, count), nn.ReLU(), nn.Linear(count, 2))
         for mode in MODES:
-            yield compare(run, f"Gather of {count} neighbours", mode, layer, [gathering], x)
+            yield compare(run, f"Gather of {count} neighbours", mode, layer, gathering, x)
         for mode in MODES:
             ours, peer = nn.Sequential(layer, rest), nn.Sequential(gathering, rest)
-            yield compare(run, f"Context model of {count} neighbours", mode, ours, [peer], x)
+            yield compare(run, f"Context model of {count} neighbours", mode, ours, peer, x)
 
 
 def branch_rows(run: Run) -> Iterator[Row]:
@@ -76,8 +75,8 @@ def branch_rows(run: Run) -> Iterator[Row]:
     for channels, side, length in run.size(SLAK_STAGES, smoke=[(4, 8, 7)]):
         branches = recipe["Branches"](channels, length, 5).eval()
         layer = recipe["as_one_cross"](branches)
-        peers = [branches, copy.deepcopy(branches).to(memory_format=torch.channels_last)]
-        name = f"Branches of {length}x5, {channels} channels of {side}x{side}"
-        yield compare(
-            run, name, "inference", layer, peers, torch.randn(run.size(8, smoke=1), channels, side, side)
-        )
+        x = torch.randn(run.size(8, smoke=1), channels, side, side)
+        for layout, memory_format in LAYOUTS.items():
+            name = f"Branches of {length}x5, {channels} channels of {side}x{side}, {layout}"
+            ours, before, x = (each.to(memory_format=memory_format) for each in (layer, branches, x))
+            yield compare(run, name, "inference", ours, before, x)

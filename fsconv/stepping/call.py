@@ -29,6 +29,11 @@ class Call(NamedTuple):
         dtype = self.output.dtype
         return Pointwise(layer=self.layer, layout=layout, dtype=dtype, sources=sources, function=function)
 
+    def cast(self, source: Node) -> Node:
+        """`source` with its rows in the output's dtype."""
+        dtype = self.output.dtype
+        return self.pointwise(lambda rows: rows.to(dtype), [source], source.layout)
+
     def shift(self, source: Node, before: dict[int, int], sizes: Sequence[int], fill: float = 0) -> Node:
         """`source` with `before[dim]` positions added in front, or cut if negative, and fit to `sizes`."""
         offsets = np.array([[-before.get(dim, 0) for dim in source.layout.dims]])

@@ -60,14 +60,16 @@ def _convolution(
     if x.layout != Layout.trailing(x.layout.sizes, len(x.layout.grid)) or len(stride) != len(x.layout.grid):
         raise CannotStep("convolves along other dimensions than the input's last ones, its positions")
 
+    layout = x.layout.regridded(call.output.shape)
+
     # However a mask was applied, its holes are zeros by now.
     live = weight.flatten(0, 1).ne(0).any(0).cpu().numpy()
+    live &= ((offsets < x.layout.grid) & (-offsets < layout.grid)).all(1)  # the others see only padding
     if not live.any():
-        live[np.lexsort(offsets.T[::-1])[0]] = True  # the earliest tap stands in
+        live[np.lexsort(offsets.T[::-1])[0]] = True  # the earliest tap stands in, and adds nothing
     offsets = offsets[live]
     weight = weight[:, :, np.flatnonzero(live).tolist()]
 
-    layout = x.layout.regridded(call.output.shape)
     product = _Product(weight, bias, groups, layout.row_size)
     if layout.grid == x.layout.grid and not offsets.any():
         return call.pointwise(product, [x], layout)

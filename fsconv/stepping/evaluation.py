@@ -48,6 +48,7 @@ class Evaluator:
         self.canvas = Canvas(graph)
         self._input_rows = input_rows
         self._device = input_rows.device
+        self._is_on_cpu = input_rows.is_cpu
         windows = [node for node in graph.nodes if isinstance(node, Window)]
         self._distances: dict[Node, Cells] = {node: self.canvas.distances(node.offsets) for node in windows}
         cached = {node.sources[0] for node in windows if isinstance(node, Convolution)}
@@ -161,7 +162,8 @@ class Evaluator:
         return self.canvas.numbers(node.layout.grid)[cells] >= 0
 
     def _index(self, numbers: np.ndarray) -> Tensor:
-        return torch.from_numpy(numbers).to(self._device)
+        index = torch.from_numpy(numbers)
+        return index if self._is_on_cpu else index.to(self._device)
 
 
 def _same(first: Cells, second: Cells) -> bool:

@@ -1,7 +1,8 @@
 """A model as a graph of maps, each of which can be computed at any of its positions."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
@@ -66,10 +67,26 @@ class Convolution(Window):
     function: Callable[[Tensor], Tensor]
 
 
+class _Chain:
+    """Functions that are applied one after another."""
+
+    def __init__(self, first: Callable[..., Tensor], then: Callable[[Tensor], Tensor]) -> None:
+        self.first: Callable[..., Tensor] = first.first if isinstance(first, _Chain) else first
+        self.rest: list[Callable[[Tensor], Tensor]] = (
+            [*first.rest, then] if isinstance(first, _Chain) else [then]
+        )
+
+    def __call__(self, *sources: Tensor) -> Tensor:
+        rows = self.first(*sources)
+        for function in self.rest:
+            rows = function(rows)
+        return rows
+
+
 class Graph(NamedTuple):
     input: Input
     outputs: Sequence[Node]
-    nodes: Sequence[Node]  # the input and all that the outputs need, each after its sources
+    nodes: Sequence[Node]  # the input first, and then all that the outputs need, each after its sources
 
     @classmethod
     def between(cls, input: Input, outputs: Sequence[Node]) -> "Graph":
@@ -81,6 +98,25 @@ class Graph(NamedTuple):
                 found.add(node)
                 waiting.extend(node.sources)
         return cls(input, outputs, sorted(found, key=lambda node: node.serial_number))
+
+    def merged(self) -> "Graph":
+        """The same with fewer nodes, each of which costs a step some time.
+
+        A function of one map joins the node that computes that map, if nothing else reads it.
+        """
+        readers = Counter([*self.outputs, *(source for node in self.nodes for source in node.sources)])
+        new: dict[Node, Node] = {self.input: self.input}
+        for node in self.nodes[1:]:
+            sources = [new[source] for source in node.sources]
+            new[node] = replace(node, sources=sources)
+            if isinstance(node, Pointwise) and len(sources) == 1 and readers[node.sources[0]] == 1:
+                (first,) = sources
+                if isinstance(first, (Pointwise, Convolution)):
+                    function = _Chain(first.function, node.function)
+                    new[node] = replace(
+                        first, layer=node.layer, layout=node.layout, dtype=node.dtype, function=function
+                    )
+        return Graph.between(self.input, [new[node] for node in self.outputs])
 
     def receptive_field(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and greatest offset on each axis of a box around a position and all that it reads."""

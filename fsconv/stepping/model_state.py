@@ -1,6 +1,8 @@
 """Notices when a model is no longer the one that a Stepper has copied its weights from."""
 
+import operator
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -30,28 +32,30 @@ class ModelState:
         self._modes = [module.training for module in self._modules]
         self._accepted: dict[str, list[Tensor]] = {}
         for name, tensor in named_tensors(model, conditions).items():
-            called = after_call.get(name, tensor.detach().clone())
+            called = after_call[name] if name in after_call else tensor.detach().clone()
             self._accepted[name] = [called] if _equal(tensor, called) else [called, tensor.detach().clone()]
-        self._tables = [table for module in self._modules for table in (module._parameters, module._buffers)]
-        self._tables = [table for table in self._tables if table]
-        self._stamps: list[tuple[int, int]] | None = None  # so the first check compares the values
+        tables = (table for module in self._modules for table in (module._parameters, module._buffers))
+        self._entries = [table.values() for table in tables if table]  # these views follow their tables
+        self._held: list[Any] = []  # the entries when the values were last compared
+        self._counted: list[Tensor] = []  # those tensors whose writes torch counts
+        self._versions: list[int] | None = None  # their counts then. The first check compares the values
 
     def check(self) -> None:
         """Raises RuntimeError if something has changed. It reads values only after torch has seen a write."""
         if [module.training for module in self._modules] != self._modes:
             raise RuntimeError("train() or eval() was called after this Stepper was built; build a new one")
-        values = [*self._conditions, *(value for table in self._tables for value in table.values())]
-        stamps = [(id(value), _version(value)) for value in values if isinstance(value, Tensor)]
-        if stamps == self._stamps:
+        held = list(chain(self._conditions, *self._entries))
+        if self._read_versions() == self._versions and all(map(operator.is_, held, self._held)):
             return
         for name, tensor in named_tensors(self._model, self._conditions).items():
             if not any(_equal(tensor, accepted) for accepted in self._accepted.get(name, [])):
                 raise RuntimeError(f"{name} has changed since this Stepper was built; build a new one")
-        self._stamps = stamps
+        self._held = held
+        self._counted = [value for value in held if isinstance(value, Tensor) and not value.is_inference()]
+        self._versions = self._read_versions()
 
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    def _read_versions(self) -> list[int]:
+        return [tensor._version for tensor in self._counted]
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 
 from fsconv.stepping.evaluation import Cells, Evaluator
-from fsconv.stepping.graph import Graph
+from fsconv.stepping.graph import Graph, Node
 
 _ROWS_AT_ONCE = 1024  # positions times batch. It bounds the memory of a call with many positions
+_CHANGES_AT_ONCE = 64  # each may have a receptive field of dependents, and the first few usually show a fault
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -56,8 +57,9 @@ class Progress:
 
     def _take_changes(self, x: Tensor, numbers: np.ndarray) -> None:
         """Copies `x` as far as these positions can see it. So the cost does not grow with the past."""
-        axes = zip(np.unravel_index(numbers, self._grid), self._least, self._greatest, strict=True)
-        box = tuple(slice(max(0, at.min() + least), at.max() + greatest + 1) for at, least, greatest in axes)
+        coordinates = [axis.tolist() for axis in np.unravel_index(numbers, self._grid)]
+        axes = zip(coordinates, self._least, self._greatest, strict=True)
+        box = tuple(slice(max(0, min(at) + least), max(at) + greatest + 1) for at, least, greatest in axes)
         index = (slice(None),) * (x.ndim - len(box)) + box
         new, old = x[index], self._input[index]
         integer = _INTEGERS_BY_SIZE[x.element_size()]  # as bits, a NaN equals itself
@@ -71,6 +73,12 @@ class Progress:
 
     def _forget(self, changed: Cells) -> None:
         """A position may change while only its own output has seen it, as it does channel by channel."""
+        parts = np.split(changed, range(_CHANGES_AT_ONCE, len(changed), _CHANGES_AT_ONCE))
+        for dependents in [self._allowed_dependents(part) for part in parts]:
+            self._evaluator.forget(dependents)
+        self._was_read[changed] = False
+
+    def _allowed_dependents(self, changed: Cells) -> dict[Node, np.ndarray]:
         dependents = self._evaluator.dependents(changed)
         for node in dependents.keys() & set(self._graph.outputs):
             origins, cells = dependents[node]
@@ -81,5 +89,4 @@ class Progress:
                     f"the steps are out of causal order: x has changed at position {origin} after the step "
                     f"at {cell}, which depends on it. Each sample needs a new Stepper"
                 )
-        self._evaluator.forget(dependents)
-        self._was_read[changed] = False
+        return dependents

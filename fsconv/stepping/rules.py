@@ -83,9 +83,10 @@ def _batch_norm(call: Call, x: Node, *args: Any) -> Node | None:
     wide = torch.promote_types(x.dtype, torch.float32)
     scale = (variance.to(wide) + epsilon).rsqrt() * (1 if weight is None else weight)
     per_channel = (-1,) + (1,) * (len(x.layout.sizes) - 2)
-    scale, mean = scale.view(per_channel), mean.to(wide).view(per_channel)
-    bias = torch.zeros_like(mean) if bias is None else bias.view(per_channel)
-    return call.pointwise(lambda rows: torch.addcmul(bias, rows - mean, scale).to(x.dtype), [x], x.layout)
+    shift = (0 if bias is None else bias) - mean * scale
+    function = partial(torch.addcmul, shift.view(per_channel), scale.view(per_channel))
+    normalised = call.pointwise(function, [x], x.layout)
+    return normalised if wide == x.dtype else call.cast(normalised)
 
 
 # Along dimensions that hold no positions

@@ -48,13 +48,14 @@ class Stepper:
         with sandbox(model), torch.no_grad():
             own_conditions = [copy_of(condition, {}) for condition in conditions]
             generator = torch.Generator().manual_seed(0)
-            self._graph = trace(model, _random_like(example, generator), own_conditions, rank)
+            graph = trace(model, _random_like(example, generator), own_conditions, rank)
             # Another input than the traced one shows up whatever the trace has wrongly taken for a constant.
             probe = _random_like(example, generator)
             expected = model(probe.clone(), *own_conditions)
             after_call = named_tensors(model, own_conditions)
+        self._graph = graph.merged()
         self._returns_tuple = not isinstance(expected, Tensor)
-        self._check_against(probe, as_tensors(expected))
+        self._check_against(probe, as_tensors(expected), _tolerance(graph, example.device))
         self._state = ModelState(model, conditions, after_call)
         self._start(example.device)
 
@@ -122,13 +123,12 @@ class Stepper:
             )  # no longer an inference tensor
         return outputs
 
-    def _check_against(self, x: Tensor, expected: Sequence[Tensor]) -> None:
+    def _check_against(self, x: Tensor, expected: Sequence[Tensor], tolerance: float) -> None:
         """Steps through all of `x`, at first singly, and compares with the whole pass."""
         self._start(x.device)
         numbers = self._numbers.ravel()
         parts = [self._step(x, part) for part in np.split(numbers, range(1, _SINGLE_STEPS_CHECKED + 1))]
         del self._progress
-        tolerance = _tolerance(self._graph, x.device)
         for node, whole, *steps in zip(self._graph.outputs, expected, *parts, strict=True):
             stepped = torch.cat(steps, dim=-1)
             whole = node.layout.to_rows(whole).movedim(0, -1).reshape(stepped.shape)

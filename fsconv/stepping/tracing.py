@@ -157,8 +157,8 @@ class _Tracer:
         call = Call.of(out_of_place, self.layers[-1], target)
         node = rule(call, *operands, **kwargs)
         assert node is not None
-        dtype = target.dtype  # which the op keeps in place, and may not keep otherwise
-        node = call.pointwise(lambda rows: rows.to(dtype), [node], node.layout)
+        if any(isinstance(each, Tensor) and each.dtype != target.dtype for each in args):
+            node = call.cast(node)  # only the op in place keeps its target's dtype
         storage = target.untyped_storage()
         self.writes[storage] = self.writes.get(storage, 0) + 1
         self.bind(target, node)

@@ -60,6 +60,19 @@ def test_a_layer_of_zeros():
     assert_steps_like_the_whole_pass(model, torch.randn(1, 2, 3, 3))
 
 
+def test_taps_beyond_the_input_take_no_memory():
+    model = fsconv.Conv2d(2, 3, Shape([(0, -1), (-500_000, 500_000)]), padding="same")
+    assert_steps_like_the_whole_pass(model, torch.randn(2, 2, 3, 3))
+
+
+def test_a_model_that_was_converted_with_an_example():
+    model = Function(
+        lambda x, conv: F.conv2d(x, conv.weight * conv.mask, padding=1), Masked(2, 2, centre=False)
+    )
+    x = torch.randn(2, 2, 4, 4, requires_grad=True)
+    assert_steps_like_the_whole_pass(fsconv.convert(model, example_input=x), x)
+
+
 def test_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert_steps_like_the_whole_pass(pixelcnn(), torch.randn(2, 2, 4, 4), atol=0.02, rtol=0.02)
