@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import fsconv
 from cpu_tables import Run
+from fsconv.surgery.layers import is_stock_conv
 from fsconv.torch_internals import tree_leaves
 
 FOLDER_VARIABLE = "FSCONV_CODE_BASES"
@@ -66,8 +67,9 @@ def compare(name: str, subject: Subject, seconds: float) -> tuple[Row, dict[str,
         _check(name, "checkpoints", predictions["converted"](), predictions["stock"](), MAX_OUTPUT_ERROR)
     inference = time_in_turns(predictions, seconds)
 
-    convs = [module for module in stock.modules() if isinstance(module, nn.modules.conv._ConvNd)]
-    in_training = sum(status.training for status in fsconv.converted_layers(converted).values())
+    convs = {path for path, module in stock.named_modules() if is_stock_conv(module)}
+    statuses = fsconv.converted_layers(converted)
+    in_training = sum(statuses[path].training for path in convs & statuses.keys())
     cells = {
         "Input": " x ".join(map(str, subject.inputs[0].shape)),
         "Stock step, ms": milliseconds(training["stock"]),
