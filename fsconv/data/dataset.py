@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fsconv.data.labels import ClassNames
 from fsconv.data.omissions import Omission
 from fsconv.data.scores import Output
+from fsconv.data.selection import Selection
 
 UNNAMED_GROUP = "#"  # with a number, the group of a segment that was given none
 
@@ -96,7 +96,7 @@ class Dataset:
         self.segments: list[Segment] = []
         self.output: Output = "softmax"
         self.classes: list[str] = []  # left empty, the sorted labels
-        self.class_names = ClassNames()  # every reader turns its labels into classes with this
+        self.class_names = Selection()  # every reader turns its labels into classes with this
         self.tables: list[Path] = []  # every file that labels were read from
         self.omissions: list[Omission] = []  # all that was given and is not used
         self.notes: list[str] = []  # shown to the user and kept in reports

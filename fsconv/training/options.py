@@ -25,6 +25,7 @@ class Run(Command):
     """Options of every command that reads labelled data."""
 
     group: str | None = option(None, "what a split keeps together: a column's name, folder or file")
+    classes: tuple[str, ...] = option((), "labels to keep or merge, such as owl,tit=great+blue,ignore=unsure")
     seed: int = option(0, "seed of the splits, the weights and the batches", low=0, high=2**31)
     cache: str | None = option(None, "folder for the temporary on-disk cache; by default beside --out")
 

@@ -16,7 +16,7 @@ from fsconv.data.receipts import receipt_of
 from fsconv.fields.dna.bases import reverse_complement
 from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.grouping import Origin, group_sequences
-from fsconv.fields.dna.record import NO_LABEL, OK, Record, contig_key, describe
+from fsconv.fields.dna.record import NO_LABEL, OK, OTHER_LABEL, Record, contig_key, describe
 from fsconv.fields.dna.source import BED, FASTA, SITES, SUFFIXES, UNREAD, check_sites, read_records
 
 
@@ -33,9 +33,10 @@ def read_labelled(
         check_sites(path, genome)
     reader = _Reader(data, genome, size, label)
     unlabelled = [path for path in files if not reader.has_labels(path)]
-    if not unlabelled:
+    if not unlabelled or (data.class_names.unlabelled and len(unlabelled) < len(files)):
         for path in files:
-            reader.add_file(path, lambda record: record.label)
+            given = data.class_names.unlabelled if path in unlabelled else None
+            reader.add_file(path, lambda record, given=given: given or record.label)  # type: ignore[misc]
     elif label or len(unlabelled) < len(files):
         raise reader.no_labels(unlabelled[0], "label the records of every file, or of none")
     elif len(files) > 1:
@@ -100,11 +101,14 @@ class _Reader:
     def add_file(self, path: Path, label_of: Callable[[Record], str]) -> None:
         statuses: Counter[str] = Counter()
         for record in progress(self.records(path), path.name, unit="record"):
+            if self.data.class_names.leaves_out(label_of(record)):
+                statuses[OTHER_LABEL] += 1
+                continue
             name = self.data.class_names.of(label_of(record))
             statuses[NO_LABEL if name is None else record.status] += 1
             if name is not None and record.status == OK:
                 self._add_record(record, name, path)
-        if not statuses.pop(OK, 0):
+        if not statuses.pop(OK, 0) and not statuses[OTHER_LABEL]:
             unused = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
             raise InputError(f"there is no record to train on ({unused or 'it is empty'})", path)
         self.data.omissions += [Omission(path, describe(s), records=count) for s, count in statuses.items()]

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fsconv.data.selection import NOT_SELECTED
+
 OK = "ok"
 NO_LABEL = "no_label"
+OTHER_LABEL = "other_label"
 LABEL_NAMES = ("label", "class")
 CAUSES = {
     "ref_mismatch": "REF is not what the genome has there",
@@ -18,6 +21,7 @@ CAUSES = {
     "no_alt": "there is no ALT allele",
     "no_known_bases": "the sequence is empty, or all N",
     NO_LABEL: "the label is missing",
+    OTHER_LABEL: NOT_SELECTED,
 }
 
 

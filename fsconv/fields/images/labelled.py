@@ -18,14 +18,12 @@ from fsconv.data.groups import link
 from fsconv.data.labels import LABEL_FILES, folder_labels
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
-from fsconv.data.table import read_table
+from fsconv.data.selection import NOT_SELECTED
 from fsconv.fields.images.pictures import SUFFIXES, near_copies, read_image
 
 FEW_COPIES = 5  # so many images that look alike are always copies
-_COLUMNS = {
-    "path": ["file", "filename", "file name", "filepath", "file path", "image", "image path"],
-    "label": ["class", "category", "species"],
-}
+_PATH = {"path": ["file", "filename", "file name", "filepath", "file path", "image", "image path"]}
+_LABEL = {"label": ["class", "category", "species"]}
 _IMAGE_NAME = re.compile("|".join(map(re.escape, SUFFIXES)), re.IGNORECASE)
 _OUR_SCORES = re.compile(r"file\W+label\W+score_")  # the header that `predict` writes
 
@@ -42,7 +40,8 @@ def read_labelled_images(paths: Sequence[Path], data: Dataset, side: int) -> Non
     for path, label, columns in progress(labelled_images(paths, data), "reading", unit="image"):
         name = data.class_names.of(label)
         if name is None:
-            data.omissions.append(Omission(path, "the label is missing"))
+            cause = NOT_SELECTED if data.class_names.leaves_out(label) else "the label is missing"
+            data.omissions.append(Omission(path, cause))
             continue
         try:
             pixels = read_image(path, side)
@@ -106,7 +105,7 @@ def labelled_images(paths: Sequence[Path], data: Dataset) -> list[Labelled]:
 
 def _from_table(table: Path, data: Dataset) -> Iterator[Labelled]:
     data.tables.append(table)
-    for row in read_table(table, _COLUMNS):
+    for row in data.class_names.read_table(table, _PATH, _LABEL):
         path = table.parent / row["path"].replace("\\", "/")
         if not path.is_file():
             raise row.error(f"there is no file {path}; paths count from the table's folder")

@@ -86,7 +86,7 @@ def labels_in(path: Path, label_column: str | None) -> set[str]:
 def read_labels(path: Path, survey: Survey, label_column: str | None = None) -> None:
     """A table of `path` and `label`, and optionally `recording`, `start`, `end`, `low` and `high`."""
     label = _label_column(label_column)
-    rows = read_table(path, {**CSV_PATH, **label}, {"recording": (), **CSV_NUMBERS})
+    rows = survey.classes.read_table(path, CSV_PATH, label, {"recording": (), **CSV_NUMBERS})
     table = with_decimal_marks(rows, CSV_NUMBERS)
     if not table:
         raise InputError("the table has no rows", path)
@@ -144,7 +144,7 @@ def read_raven(path: Path, survey: Survey, label_column: str | None = None) -> N
         return survey.recording(survey.locator.named(text, path)) if text else _named_after(path, survey)
 
     files = set()
-    rows = read_table(path, {**RAVEN_TIMES, **label}, {**RAVEN_FILES, **RAVEN_NUMBERS})
+    rows = survey.classes.read_table(path, RAVEN_TIMES, label, {**RAVEN_FILES, **RAVEN_NUMBERS})
     for row in with_decimal_marks(rows, [*RAVEN_TIMES, *RAVEN_NUMBERS]):
         with _blame(path, row.line):
             named = "Begin Path" in row
@@ -183,7 +183,7 @@ def read_audacity(path: Path, survey: Survey, label_column: str | None = None) -
                 if len(cells) > 3 and unquoted(rest) != rest:  # a spreadsheet quotes a label that holds a tab
                     cells[2] = unquoted(rest)
                 rows.append(Row(dict(zip(("start", "end", "label"), cells, strict=False)), path, line))
-    for row in with_decimal_marks(rows, CSV_NUMBERS):
+    for row in with_decimal_marks(survey.classes.named(rows, "label"), CSV_NUMBERS):
         with _blame(path, row.line):
             survey.mark(
                 recording, Call(row.get("label"), row.number("start"), row.number("end"), *_bounds(row))

@@ -9,6 +9,7 @@ from fsconv.data.files import find_files, suffix
 from fsconv.data.labels import LABEL_FILES, NO_CALL, ClassNames, folder_labels, sound_folder_labels
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import listing
+from fsconv.data.selection import NOT_SELECTED, Selection
 from fsconv.fields.sound.annotations import has_times, is_prediction, labels_in, read_labels, reader_for
 from fsconv.fields.sound.sound import READABLE, SUFFIXES, UNREADABLE, UNREADABLE_CAUSE
 from fsconv.fields.sound.survey import OVERRUN, Recording, Survey
@@ -22,7 +23,7 @@ def read_survey(
     label_column: str | None = None,
     annotated: bool = False,
     background: Sequence[Path] = (),
-    class_names: ClassNames | None = None,
+    class_names: Selection | None = None,
 ) -> Survey:
     """The labelled recordings in `paths`: folders, tables and sound files.
 
@@ -37,7 +38,7 @@ def read_survey(
     texts = [path for path in files if suffix(path) not in SUFFIXES]
     # A table that is given by itself may mean any file under its folder.
     table_folders = {path.parent for path in paths if path.is_file()}
-    survey = Survey(lambda: sounds or find_files(table_folders, SUFFIXES), class_names or ClassNames())
+    survey = Survey(lambda: sounds or find_files(table_folders, SUFFIXES), class_names or Selection())
 
     survey.tables = _tables(paths, texts, survey)
     folders = {} if survey.tables else _class_folders(paths, quiet, texts, label_column)
@@ -55,6 +56,7 @@ def read_survey(
     if errors:
         raise errors[0] if len(errors) == 1 else InputError(listing(errors, MAX_ERRORS, "; "))
     if not any(recording.calls for recording in survey.recordings.values()):
+        survey.classes.check()
         raise InputError("no calls are marked, or none of the marks has a label", paths[0])
 
     _note_clip_folders(survey, folders)
@@ -135,10 +137,14 @@ def _note_clip_folders(survey: Survey, folders: Mapping[Path, str]) -> None:
 
 def _unused_marks(recording: Recording) -> list[Omission]:
     path = recording.sound.path
+    unselected = {(call.start, call.end) for call in recording.unselected}
     causes = Counter(
         "marked after the point where the file breaks off" if call.label else "marked, but with no label"
         for call in recording.unusable
+        if (call.start, call.end) not in unselected
     )
+    if recording.unselected and not recording.complete:
+        causes[NOT_SELECTED] = len(recording.unselected)
     omissions = [Omission(path, cause, records=count) for cause, count in causes.items()]
     if not (recording.calls or recording.complete or omissions):
         omissions.append(

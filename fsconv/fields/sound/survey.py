@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from fsconv.data.errors import InputError
-from fsconv.data.labels import NO_CALL, ClassNames, same_class
+from fsconv.data.labels import NO_CALL, same_class
 from fsconv.data.omissions import Omission
+from fsconv.data.selection import Selection
 from fsconv.fields.sound.locate import Locator
 from fsconv.fields.sound.sound import Sound
 
@@ -34,6 +35,7 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     complete: bool = False  # every call is marked, so the rest is background
     unusable: list[Call] = field(default_factory=list)  # marks that are neither a call nor background
+    unselected: set[Call] = field(default_factory=set)  # marks whose label --classes leaves out
     quiet_seconds: float = 0.0  # marked as holding no call
     clip_folder: Path | None = None  # a folder within its class's, taken to hold clips of one recording
 
@@ -41,12 +43,12 @@ class Recording:
 class Survey:
     """Collects marks by recording. `sounds` lists the files that a table may mean by a bare name."""
 
-    def __init__(self, sounds: Callable[[], Iterable[Path]], classes: ClassNames) -> None:
+    def __init__(self, sounds: Callable[[], Iterable[Path]], classes: Selection) -> None:
         self.recordings: dict[Path, Recording] = {}
         self.tables: list[Path] = []
         self.omissions: list[Omission] = []
         self._sounds = sounds
-        self._classes = classes
+        self.classes = classes
         self._seen: set[tuple[Path, Call]] = set()
 
     @cached_property
@@ -69,7 +71,13 @@ class Survey:
         if is_past_end and not sound.lost_end:
             times = f"{call.start:g} to {call.end:g} s"
             raise InputError(f"{times} runs past the end of {sound.path} ({sound.seconds:g} s)")
-        call = replace(call, label=self._classes.of(call.label) or "")
+        label = call.label
+        if not same_class(label, NO_CALL):
+            call = replace(call, label=self.classes.of(label) or "")
+            if self.classes.leaves_out(label):
+                recording.unselected.add(replace(call, label=label))
+                if not self.classes.ignores(label):
+                    return  # another animal, which is background where all the calls are marked
         if (sound.path, call) in self._seen:
             return
         self._seen.add((sound.path, call))
