@@ -64,7 +64,7 @@ class Shift(Window):
 class Convolution(Window):
     """Its function takes the rows under the taps, (positions * taps, ...), with zeros outside the source."""
 
-    function: Callable[[Tensor], Tensor]
+    function: Callable[..., Tensor]
 
 
 class _Chain:

@@ -8,7 +8,7 @@ from fsconv.stepping.evaluation import Cells, Evaluator
 from fsconv.stepping.graph import Graph, Node
 
 _ROWS_AT_ONCE = 1024  # positions times batch. It bounds the memory of a call with many positions
-_CHANGES_AT_ONCE = 64  # each may have a receptive field of dependents, and the first few usually show a fault
+_CHANGES_AT_ONCE = 64  # each may have a receptive field of dependents
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -73,7 +73,7 @@ class Progress:
 
     def _forget(self, changed: Cells) -> None:
         """A position may change while only its own output has seen it, as it does channel by channel."""
-        parts = np.split(changed, range(_CHANGES_AT_ONCE, len(changed), _CHANGES_AT_ONCE))
+        parts = np.split(changed, range(1, len(changed), _CHANGES_AT_ONCE))  # the first usually shows a fault
         for dependents in [self._allowed_dependents(part) for part in parts]:
             self._evaluator.forget(dependents)
         self._was_read[changed] = False

@@ -128,6 +128,20 @@ def _vector_norm(call: Call, x: Node, order: float = 2, dim: Any = None, *args: 
     return _along(call._replace(op=norm), x, dim, *args)
 
 
+def _index_select(call: Call, x: Any, dim: int, index: Any) -> Node:
+    if isinstance(index, Node) or index.ndim != 1 or index.dtype == torch.bool:
+        raise CannotStep("indexes with something other than a fixed list of numbers")
+    row_index = (slice(None),) * (x.layout.other_dim(dim) + 1) + (index.clone(),)
+    return call.pointwise(lambda rows: rows[row_index], [x], x.layout.resized(call.output.shape))
+
+
+def _index(call: Call, x: Any, indices: Sequence[Any]) -> Node:
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    if len(dims) > 1:
+        raise CannotStep("indexes several dimensions at once")
+    return _index_select(call, x, dims[0], indices[dims[0]])
+
+
 def _layer_norm(call: Call, x: Node, sizes: Sequence[int], *args: Any) -> Node | None:
     for dim in range(-len(sizes), 0):
         x.layout.other_dim(dim)
@@ -194,6 +208,11 @@ def _expand(call: Call, x: Node, *_: Any, **__: Any) -> Node:
     layout = x.layout.resized(call.output.shape)
     row_size = layout.row_size
     return call.pointwise(lambda rows: rows.expand(-1, *row_size), [x], layout)
+
+
+def _repeat(call: Call, x: Node, repeats: Sequence[int]) -> Node:
+    x = _with_dims(call, x, len(repeats))
+    return call.pointwise(lambda rows: rows.repeat(1, *repeats), [x], x.layout.resized(call.output.shape))
 
 
 def _copy(call: Call, destination: Any, x: Any, *_: Any) -> Node:
@@ -291,6 +310,8 @@ _RULES: dict[str, Rule] = {
     **_each("gather scatter select std sum var", _along),
     **_each("max min", _extreme),
     "glu": _glu,
+    "index_select": _index_select,
+    "index": _index,
     "linalg_vector_norm": _vector_norm,
     "native_layer_norm": _layer_norm,
     **_each("mm bmm", _matrix_product),
@@ -300,6 +321,7 @@ _RULES: dict[str, Rule] = {
     "permute": _permute,
     **_each("t transpose", _transpose),
     "expand": _expand,
+    "repeat": _repeat,
     "copy": _copy,
     "slice": _slice,
     **_each("split split_with_sizes unsafe_split", _split),

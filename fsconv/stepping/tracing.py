@@ -27,6 +27,7 @@ _USE_ONLY_SIZES = {
     *("empty_like", "full_like", "ones_like", "zeros_like"),
     *("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"),
 }
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _LEAVE_TORCH = {
     *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
@@ -227,13 +228,19 @@ class _FunctionWatcher(TorchFunctionMode):
     ) -> Any:
         tracer = self.tracer
         kwargs = kwargs or {}
-        is_special = func is F.one_hot or func in _LEAVE_TORCH
+        is_special = func in (F.one_hot, _SET_DATA) or func in _LEAVE_TORCH
         if tracer.is_paused or not is_special or not tracer.depends_on_input(args):
             return func(*args, **kwargs)
         with tracer.refusing(), tracer.paused():
             if func in _LEAVE_TORCH:
                 raise CannotStep("reads values that depend on the input into Python")
-            output = func(*args, **kwargs)  # its ops check the range of all positions
-            call = Call.of(func, tracer.layers[-1], output)
-            tracer.bind(output, rules.one_hot(call, *tracer.resolve(args), **kwargs))
-        return output
+            if func is F.one_hot:
+                output = func(*args, **kwargs)  # its ops check the range of all positions
+                call = Call.of(func, tracer.layers[-1], output)
+                tracer.bind(output, rules.one_hot(call, *tracer.resolve(args), **kwargs))
+                return output
+            target, value = args
+            func(target, value)
+            if tracer.depends_on_input(value):
+                tracer.bind(target, tracer.resolve(value))
+            return None

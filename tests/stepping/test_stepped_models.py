@@ -124,7 +124,15 @@ def in_place(x):
     return total.mul_(x.double()).clamp_(min=0.1).unsqueeze_(1).squeeze(1)
 
 
+def through_data(x):
+    x.data *= 100
+    x.data = x.data.clamp(-1000, 20)
+    return x / 100
+
+
 BETWEEN_LAYERS = {
+    "through .data": Function(through_data),
+    "index": Function(lambda x: x[:, [1, -1]].repeat(1, 2, 1, 1).index_select(1, torch.tensor([3, 0, 0, 1]))),
     "activations": Function(lambda x, *parts: sum(part(x) for part in parts), nn.PReLU(4), nn.LogSigmoid()),
     "more activations": nn.Sequential(nn.GELU(), nn.Hardswish(), nn.Softplus(), nn.ELU(inplace=True)),
     "glu": Function(lambda x: F.glu(torch.cat([x, -x], 1), 1)),
