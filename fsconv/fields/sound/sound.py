@@ -16,6 +16,7 @@ import soxr
 
 from fsconv.data.errors import InputError
 from fsconv.data.omissions import Omission
+from fsconv.fields.sound import mp3
 from fsconv.fields.sound.wav import SAMPLE_BYTES, TRAILER_BYTES, WRAP, Wav
 
 READABLE = (
@@ -44,6 +45,7 @@ LARGE_TAG = re.compile(rb"APETAGEX|^\0?(ID3|id3|LIST|iXML|axml|MARK|APPL|levl)")
 UNREADABLE_CAUSE = "this format cannot be read; convert it to WAV or FLAC"
 CUT_SHORT = "the file is cut short or damaged"
 GOES_ON = "the file goes on past the length that it states; convert it to FLAC with ffmpeg"
+LOST_FRAMES = "frames are lost here, so later times are not known; convert it with ffmpeg to scan the rest"
 JOINED = "a second file is joined to the end of this one; split them"
 
 
@@ -57,6 +59,7 @@ class Sound:
     expansion: int = 1  # how many times slower than life it plays
     lost_end: Omission | None = None  # what the file has, or should have, after those samples
     wrong_header: Wav | None = None  # set if libsndfile would stop before the samples do
+    repair: mp3.Repair | None = None  # set if a copy is read, with silence for the lost frames
 
     @classmethod
     def open(cls, path: Path) -> Sound:
@@ -70,8 +73,12 @@ class Sound:
             with _open(path) as file:
                 if not file.seekable():
                     raise InputError(f"{file.subtype_info} cannot be read; convert it to FLAC", path)
-                wav = Wav.inspect(path)
-                sound = _measure_wav(path, file, wav) if wav else _measure(path, file)
+                if wav := Wav.inspect(path):
+                    sound = _measure_wav(path, file, wav)
+                elif file.format == "MP3" and (repair := mp3.repair(path)):
+                    sound = _measure_repaired(path, file, repair)
+                else:
+                    sound = _measure(path, file)
         except soundfile.LibsndfileError as error:
             raise InputError(f"not readable as sound: {error.error_string}", path) from error
         if sound.length == 0:
@@ -81,6 +88,11 @@ class Sound:
     @property
     def seconds(self) -> float:
         return self.length / self.rate
+
+    @property
+    def source(self) -> Path:
+        """The file to decode."""
+        return Path(self.repair.copy.name) if self.repair and self.repair.copy else self.path
 
     def _ending(self, cause: str, stated_length: int | None = None) -> Sound:
         end = None if stated_length is None else stated_length / self.rate
@@ -102,6 +114,18 @@ def _measure_wav(path: Path, file: soundfile.SoundFile, wav: Wav) -> Sound:
     if is_plain:
         return replace(sound, length=wav.found_bytes // frame_bytes, wrong_header=wav)
     return sound._ending(GOES_ON)
+
+
+def _measure_repaired(path: Path, file: soundfile.SoundFile, repair: mp3.Repair) -> Sound:
+    if repair.copy is None:
+        first_loss, _ = repair.lost[0]
+        length = min(int(first_loss * file.samplerate), file.frames)
+        return Sound(path, file.samplerate, length)._ending(LOST_FRAMES)
+    source = Path(repair.copy.name)
+    with _open(source) as repaired:
+        sound = _measure(source, repaired)
+    lost_end = sound.lost_end and replace(sound.lost_end, path=path)
+    return replace(sound, path=path, lost_end=lost_end, repair=repair)
 
 
 def _measure(path: Path, file: soundfile.SoundFile) -> Sound:
@@ -169,7 +193,7 @@ class Decoder:
 
     def __init__(self, sound: Sound) -> None:
         self.sound = sound
-        self._file = _open(sound.path)  # closes itself with the decoder
+        self._file = _open(sound.source)  # closes itself with the decoder
         self._piece = math.ceil(PIECE_SECONDS * sound.rate)
         self._damaged: set[int] = set()  # numbers of pieces
         self._lead = 0  # samples to decode before a place that was sought
@@ -222,6 +246,9 @@ class Decoder:
     def _decode(self, start: int, stop: int) -> np.ndarray | None:
         """(stop - start, channels), or None if any of it is damaged."""
         file, sound = self._file, self.sound
+        lost = sound.repair.lost if sound.repair else []
+        if any(start / sound.rate < end and begin < stop / sound.rate for begin, end in lost):
+            return None
         if sound.wrong_header:
             samples = sound.wrong_header.read(sound.path, file.subtype, file.channels, start, stop)
         else:
@@ -235,5 +262,5 @@ class Decoder:
         is_whole = len(samples) == stop - start and "reports a hole" not in file.extra_info
         if is_whole and np.abs(samples).max() <= LOUDEST:  # not so for NaN
             return samples
-        self._file = _open(sound.path)  # a decoder stays broken after an error
+        self._file = _open(sound.source)  # a decoder stays broken after an error
         return None
