@@ -17,13 +17,20 @@ class Locator:
     """Names are compared without regard to letter case, or to how their accents are stored."""
 
     def __init__(self, sounds: Iterable[Path]) -> None:
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
+        # Many sites' recorders write the same names, so a name is always looked up with a folder.
+        self._under: dict[tuple[str, Path], list[Path]] = defaultdict(list)  # by any folder above the file
+        self._ending_in: dict[tuple[str, ...], list[Path]] = defaultdict(list)  # by its path's last parts
         self._folders_with_sound: set[Path] = set()
         self._written_as: dict[tuple[Path, Path], PureWindowsPath] = {}
         for path in sounds:
-            self._by_name[_key(path.name)].append(path)
-            self._by_name[_key(path.stem)].append(path)
-            self._folders_with_sound.update(_above(path))
+            above = list(_above(path))
+            folders = [_key(part) for part in above[0].parts]
+            self._folders_with_sound.update(above)
+            for name in (_key(path.name), _key(path.stem)):
+                for folder in above:
+                    self._under[name, folder].append(path)
+                for first in range(len(folders) + 1):
+                    self._ending_in[(*folders[first:], name)].append(path)
 
     def named(self, text: str, table: Path) -> Path:
         """The file at the path `text`. Of another computer's path, only the last parts need match."""
@@ -31,13 +38,12 @@ class Locator:
         for path in (table.parent / text, table.parent / written.as_posix()):
             if os.path.isfile(path):
                 return path
-        candidates = self._by_name.get(_key(written.name), [])
-        if not written.root:
-            folders = written.parent.parts
-            candidates = [path for path in candidates if _shared_end(path, folders) == len(folders)]
+        parts = tuple(map(_key, written.parts))
+        endings = [parts[first:] for first in range(len(parts))] if written.root else [parts]
+        candidates = next((self._ending_in[ending] for ending in endings if ending in self._ending_in), None)
         if not candidates:
             raise InputError(f"the sound file {text} was not found beside the table or among the inputs")
-        path = _closest(candidates, written.parent.parts, table)
+        path = _closest(candidates, table)
         other = self._written_as.setdefault((table, path), written)
         if written.root and other != written:
             raise InputError(f"{text} and {other} cannot both be {path}; one is missing")
@@ -50,12 +56,19 @@ class Locator:
         """
         site = next((folder for folder in _above(table) if folder in self._folders_with_sound), None)
         name = _key(table.stem)
-        while name:
+        while site and name:
             for stem in (name, TABLE_WORD.sub("", name)):
-                if candidates := [path for path in self._by_name.get(stem, []) if site in _above(path)]:
-                    return _closest(candidates, (), table)
+                if candidates := self._under.get((stem, site)):
+                    return _closest(self._narrowed(candidates, stem, site, table), table)
             name = name.rpartition(".")[0]
         return None
+
+    def _narrowed(self, candidates: list[Path], name: str, site: Path, table: Path) -> list[Path]:
+        """Those in a folder named like the table's, if any are: `audio/site` for `tables/site`."""
+        alike = self._ending_in.get((_key(_above(table)[0].name), name), [])
+        if len(alike) >= len(candidates):
+            return candidates
+        return [path for path in alike if site in _above(path)] or candidates
 
 
 def _key(name: str) -> str:
@@ -73,13 +86,12 @@ def _shared_end(path: Path, folders: Sequence[str]) -> int:
     return [*(_key(own) == _key(other) for own, other in pairs), False].index(False)
 
 
-def _closest(candidates: Sequence[Path], written: Sequence[str], table: Path) -> Path:
-    """Among files of one name, the one whose folders agree best with the written ones, then the table's."""
+def _closest(candidates: Sequence[Path], table: Path) -> Path:
+    """Among files of one name, the one whose folders agree best with the table's."""
     home = _above(table)
 
     def agreement(path: Path) -> tuple[int, ...]:
         return (
-            _shared_end(path, written),
             len(set(home) & set(_above(path))),  # site/tables and site/audio
             _shared_end(path, home[0].parts),  # tables/site and audio/site
             path.suffix.lower() in READABLE,
