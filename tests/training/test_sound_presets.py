@@ -157,7 +157,8 @@ def test_damaged_recordings_give_their_detections_and_say_what_was_not_scanned(d
     }
     causes = skipped(out)
     assert set(causes) == {"bad.flac", "cut.wav", "died.wav", "low.wav", "phone.m4a"}
-    assert causes["died.wav"][0].startswith("10 s of it are silent")
+    cause, start, end = causes["died.wav"]
+    assert cause.startswith("silent") and float(end) - float(start) == pytest.approx(10, abs=0.5)
     assert causes["cut.wav"][1:] == ("4.0", "8.0")
     assert 3.5 <= float(causes["bad.flac"][1]) < float(causes["bad.flac"][2]) <= 4.5
 

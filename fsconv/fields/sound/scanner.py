@@ -19,6 +19,7 @@ from fsconv.fields.sound.spectrogram import Image
 from fsconv.fields.sound.windows import picked, pieces, sliding
 
 LONG_SILENCE = 5.0  # seconds of digital silence in a file that are worth reporting
+SILENT = "silent in the model's band"
 RAVEN = (
     *("Selection", "View", "Channel", "Begin Time (s)", "End Time (s)", "Low Freq (Hz)", "High Freq (Hz)"),
     *("Begin File", "Begin Path", "File Offset (s)", "label", "score"),
@@ -108,24 +109,37 @@ class ScannedFile:
 
     def _windows(self) -> Iterator[Tagged]:
         """The scored windows. A class that lies wholly above the file's frequencies scores -inf."""
-        heard, silent_seconds, previous_end = False, 0.0, 0.0
+        heard = False
+        silences: list[tuple[float, float]] = []
         for tag, scores in self._scored:
             if isinstance(tag, Omission):
                 self.omissions.append(tag)
                 continue
             start, end = tag
-            if scores is None:
-                silent_seconds += end - max(start, previous_end)
-            else:
+            if scores is not None:
                 heard = True
                 scores = np.where(self._inaudible, -np.inf, scores)
-            previous_end = end
+            elif silences and start <= silences[-1][1]:
+                silences[-1] = silences[-1][0], end
+            else:
+                silences.append((start, end))
             yield tag, scores
         # A dead recorder must not pass for a night without birds.
         if not heard:
-            self._omit("silent in the model's band")
-        elif silent_seconds >= LONG_SILENCE:
-            self._omit(f"{silent_seconds:.0f} s of it are silent in the model's band")
+            self._omit(SILENT)
+        else:
+            self._omit_silences(silences)
+
+    def _omit_silences(self, silences: Sequence[tuple[float, float]]) -> None:
+        """List each long silence with its times, and the short ones together."""
+        scattered = 0.0
+        for start, end in silences:
+            if end - start >= LONG_SILENCE:
+                self.omissions.append(Omission(self.sound.path, SILENT, start, end))
+            else:
+                scattered += end - start
+        if scattered >= LONG_SILENCE:
+            self._omit(f"{scattered:.0f} s of it, in short stretches, are {SILENT}")
 
     def _omit(self, cause: str) -> None:
         self.omissions.append(Omission(self.sound.path, cause, 0.0, self.sound.seconds))
