@@ -20,17 +20,30 @@ def _in_seconds(*words: str) -> tuple[str, ...]:
     return tuple(word + time + unit for word in words for time in ("", " time") for unit in units)
 
 
+def _frequency(unit: str, *words: str) -> tuple[str, ...]:
+    """`Low Freq (Hz)`, `low_hz`, `min frequency (Hz)` and so on."""
+    return tuple(f"{word}{noun} {unit}" for word in words for noun in (" freq", "", " frequency"))
+
+
 LABELS = ("species", "annotation", "common name", "species code", "class", "tags", "tag")
-BOUNDS = {"low": ("low freq (hz)", "low freq", "low hz"), "high": ("high freq (hz)", "high freq", "high hz")}
+BOUNDS = {
+    "low": (*_frequency("hz", "low", "min", "bottom"), "low freq"),
+    "high": (*_frequency("hz", "high", "max", "top"), "high freq"),
+}
+KHZ_BOUNDS = {  # with no unit, these are warbleR's names
+    "low khz": (*_frequency("khz", "low", "min", "bottom"), "bottom freq"),
+    "high khz": (*_frequency("khz", "high", "max", "top"), "top freq"),
+}
 CSV_PATH = {"path": ("file", "filename", "file name", "filepath", "file path", "sound files", "audio")}
 CSV_NUMBERS = {
     "start": (*_in_seconds("start", "begin", "onset"), "t min", "tmin"),
     "end": (*_in_seconds("end", "stop", "offset"), "t max", "tmax"),
     **BOUNDS,
+    **KHZ_BOUNDS,
 }
 RAVEN_TIMES = {"Begin Time (s)": ("begin time",), "End Time (s)": ("end time",)}
 RAVEN_FILES = {"Begin Path": ("begin file",), "End Path": ("end file",)}
-RAVEN_NUMBERS = {"File Offset (s)": ("file offset",), **BOUNDS}
+RAVEN_NUMBERS = {"File Offset (s)": ("file offset",), **BOUNDS, **KHZ_BOUNDS}
 
 # These match a `column_key`, or a cell.
 _PLACE_COLUMN = re.compile(r"start|begin|onset|offset|stop|\bend|^(from|to|t ?\d|t|time( m?s.*)?|seconds?)$")
@@ -208,7 +221,9 @@ def _label(row: Row, column: str) -> str:
 
 def _bounds(row: Row) -> tuple[float | None, float | None]:
     """A row's frequencies. Audacity writes -1 for one that is unknown, and some exporters 0 for both."""
-    low, high = (row.number(name) if row.get(name) else -1 for name in BOUNDS)
+    in_khz = not any(name in row for name in BOUNDS)
+    names, unit = (KHZ_BOUNDS, 1000) if in_khz else (BOUNDS, 1)
+    low, high = (-1 if is_missing(row.get(name)) else unit * row.number(name) for name in names)
     if 0 < high < low:
         raise row.error(f"the low frequency, {low:g} Hz, is above the high one, {high:g} Hz")
     return (low if low >= 0 else None), (high if high > 0 else None)

@@ -379,3 +379,18 @@ def test_sites_are_not_taken_for_classes_beside_a_table_of_labels(tmp_path):
         {"north/labels.csv": "path,label\na.wav,owl\n", "south/labels.csv": "path,label\nb.wav,wren\n"},
     )
     assert calls(tmp_path) == {"north/a.wav": [("owl", 0, 1)], "south/b.wav": [("wren", 0, 1)]}
+
+
+@pytest.mark.parametrize(
+    "columns, cells, expected",
+    [
+        ("Low Freq (kHz),High Freq (kHz)", "1.5,2.5", (1500, 2500)),
+        ("bottom.freq,top.freq", "1.5,2.5", (1500, 2500)),
+        ("min_frequency_hz,max_frequency_hz", "1500,2500", (1500, 2500)),
+        ("low,high", "NA,2500", (None, 2500)),
+    ],
+)
+def test_frequencies_have_several_names_and_units(tmp_path, columns, cells, expected):
+    folder(tmp_path, {"a.wav": 1, "labels.csv": f"path,label,start,end,{columns}\na.wav,owl,0,1,{cells}\n"})
+    (recording,) = read_survey([tmp_path]).recordings.values()
+    assert [(call.low, call.high) for call in recording.calls] == [expected]
