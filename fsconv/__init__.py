@@ -12,6 +12,7 @@ register_with_libraries()
 if TYPE_CHECKING:
     from fsconv import backends as backends
     from fsconv import data as data
+    from fsconv import freezing as freezing
     from fsconv import functional as functional
     from fsconv import loading as loading
     from fsconv import models as models
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from fsconv import stepping as stepping
     from fsconv import surgery as surgery
     from fsconv import training as training
+    from fsconv.freezing import freeze as freeze
+    from fsconv.freezing import unfreeze as unfreeze
     from fsconv.functional import conv1d as conv1d
     from fsconv.functional import conv2d as conv2d
     from fsconv.functional import conv3d as conv3d
@@ -58,6 +61,7 @@ else:
         {
             "backends": [],
             "data": [],
+            "freezing": ["freeze", "unfreeze"],
             "functional": [
                 "conv1d",
                 "conv2d",

@@ -36,6 +36,7 @@ class ShapedLayer(ShapeMixin):
     weight: Tensor
     bias: Tensor | None
     padding_mode: Any
+    _frozen_weights: Any = None  # the `FrozenWeights` that `fsconv.freeze` gives a layer
 
     def __init__(
         self,
@@ -115,6 +116,9 @@ class ShapedLayer(ShapeMixin):
             parts.append("bias=False")
         return ", ".join(parts)
 
+    def _effective_weight(self) -> Tensor:
+        return self.weight
+
     def _convolve(self, function: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
         """Calls one of `fsconv.functional`'s convolutions with this layer's arguments."""
         padding: Padding = self.padding
@@ -124,9 +128,12 @@ class ShapedLayer(ShapeMixin):
             padding = 0
         if isinstance(input, torch.fx.Proxy):
             function = _as_fx_node(function)
+        weight = self._effective_weight()
+        if self._frozen_weights is not None:
+            weight = self._frozen_weights.constant(weight, self.training)
         return function(
             input,
-            self.weight,
+            weight,
             self.shape,
             self.bias,
             self.stride,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -188,14 +189,37 @@ def transformed_call(op: Callable[..., Any], apply: Callable[..., Any], *argumen
         return layer.wrap_tensors(op(*unwrapped))
 
 
-def mark_unwritten(tensor: Tensor) -> None:
-    """Mark a tensor's storage as copy-on-write. The first write takes the mark off, through any alias.
+def has_dispatch_mode() -> bool:
+    """Whether a mode sees each op, as those of `make_fx` and fake tensors do."""
+    return torch._C._len_torch_dispatch_stack() > 0
 
-    The clone that sets the mark is dropped at once, so nothing is ever copied and the tensor keeps its
-    address. Raises RuntimeError for memory that torch did not allocate.
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor, or a numpy array, shares this tensor's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor and `storage` are two
+
+
+_marks: WeakKeyDictionary[torch.UntypedStorage, object] = WeakKeyDictionary()
+
+
+def current_mark(tensor: Tensor) -> object:
+    """What `renewed_mark` last gave for this storage, or None if something may have written to it since."""
+    is_marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return _marks.get(tensor.untyped_storage()) if is_marked else None
+
+
+def renewed_mark(tensor: Tensor) -> object:
+    """A token that stays the same until the next write to the tensor's storage, through any alias.
+
+    It marks the storage as copy-on-write, which the first write undoes. The clone that sets the mark is
+    dropped at once, so nothing is ever copied and the tensor keeps its address. Memory that torch did not
+    allocate cannot be marked, and gives None.
     """
-    torch._lazy_clone(tensor.detach())
-
-
-def is_marked_unwritten(tensor: Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    if current_mark(tensor) is None:
+        try:
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:
+            return None
+        _marks[tensor.untyped_storage()] = object()
+    return current_mark(tensor)

@@ -102,11 +102,16 @@ def onnx_runtime_call(net: nn.Module, x: Tensor, path: Path) -> Call:
     return partial(onnxruntime.InferenceSession(path, options).run, None, {"x": x.numpy()})
 
 
+def frozen(net: nn.Module) -> nn.Module:
+    """A frozen copy. Release 0.2.0, which can be timed too, has no `freeze`."""
+    return fsconv.freeze(copy.deepcopy(net)) if hasattr(fsconv, "freeze") else net
+
+
 def inference(run: Run, batch: int) -> Iterator[Row]:
     for name, _ in run.cases(CASES):
         net = preset_network(name).eval()
         x = torch.randn(batch, *net.input_size)
-        nets = {"ours": net, "best stock": best_stock_network(name, net, batch, "forward")}
+        nets = {"ours": frozen(net), "best stock": best_stock_network(name, net, batch, "forward")}
         nets |= masked_forms(run, net)
         calls = {form: partial(module, x) for form, module in nets.items()}
         exported = fsconv.models.masked_twin(net).eval()

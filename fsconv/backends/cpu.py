@@ -27,6 +27,7 @@ instruction_sets = _C.instruction_sets
 set_instruction_set = _C.set_instruction_set
 has_bf16_dot = _C.has_bf16_dot  # whether this instruction set can run "gemm_bf16" on this CPU
 fma_peak = _C.fma_peak  # runs so many rounds of bare multiply-adds on all threads, and returns their FLOPs
+same_bytes = _C.same_bytes  # whether two contiguous tensors hold the same bytes
 
 KERNELS: tuple[str, ...] = _C.KERNELS
 
@@ -92,6 +93,18 @@ def backward_pool(tensors: PoolBackward, geometry: Geometry, pool: Ints) -> bool
         return False
     _record("backward_pool", choice)
     return True
+
+
+def keep_packed(weight: Tensor) -> Tensor:
+    """Lets the kernels keep this weight's packed forms for as long as it lives. It must never change."""
+    setattr(weight, _C.CACHE_ATTRIBUTE, _C.PanelCache())
+    return weight
+
+
+def share_packed(weight: Tensor, alias: Tensor) -> Tensor:
+    """Returns `alias`, which has the values of a weight from `keep_packed`, and now its packed forms too."""
+    setattr(alias, _C.CACHE_ATTRIBUTE, getattr(weight, _C.CACHE_ATTRIBUTE))
+    return alias
 
 
 def choose(name: str, *arguments: Any) -> KernelChoice:

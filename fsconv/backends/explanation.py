@@ -52,7 +52,7 @@ class _Recorder:
 
 
 def explain(layer: nn.Module, x: Tensor) -> Explanation:
-    """The kernel and tile of each pass of `layer(x)`, forward and backward.
+    """The kernel and tile of each pass of `layer(x)`, forward and, unless it is frozen, backward.
 
     Some choices depend on the values, so it runs the layer once. The layer's gradients and buffers, and
     torch's random numbers, stay as they were.
@@ -64,9 +64,10 @@ def explain(layer: nn.Module, x: Tensor) -> Explanation:
     explanation = Explanation()
     x = x.detach().requires_grad_(x.is_floating_point())
     leaves = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+    is_frozen = any(getattr(module, "_frozen_weights", None) is not None for module in layer.modules())
     buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
     with (
-        torch.enable_grad(),
+        torch.set_grad_enabled(not is_frozen),
         torch.random.fork_rng([x.device] if x.is_cuda else []),
         selection.wrapped(lambda backend: _Recorder(backend, explanation)),
     ):

@@ -2,7 +2,6 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -22,11 +21,8 @@ class ChannelMasked(ShapedLayer):
 
     mask: Tensor
 
-    def _convolve(self, function: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
-        def masked(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return function(input, weight * self.mask, *args, **kwargs)
-
-        return super()._convolve(masked, input, **options)
+    def _effective_weight(self) -> Tensor:
+        return self.weight * self.mask
 
 
 # Pickles find these classes by their names and by this module's.

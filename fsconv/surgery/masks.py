@@ -10,11 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fsconv import torch_internals
-
-_storage_writes = WeakIdKeyDictionary()  # for each watched mask, the writes noticed so far
 
 
 def lookup(layer: Any, name: str) -> Any:
@@ -77,20 +74,14 @@ class MaskSnapshot:
 
 def _stamp(mask: Tensor) -> tuple[Any, ...]:
     version = None if mask.is_inference() else mask._version
-    return mask.device, mask.requires_grad, version, _count_storage_writes(mask)
+    return mask.device, mask.requires_grad, version, _storage_mark(mask)
 
 
-def _count_storage_writes(mask: Tensor) -> int:
-    """Grows after any write to a mask on a GPU, also one through `.data`, which its version misses."""
+def _storage_mark(mask: Tensor) -> object:
+    """Changes after any write to a mask on a GPU, also one through `.data`, which its version misses."""
     if not reading_waits(mask) or not torch_internals.TESTED:
-        return 0
+        return None
     # DistributedDataParallel rewrites every buffer before each step, which would cost a wait each time.
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return 0
-    if not torch_internals.is_marked_unwritten(mask):
-        try:
-            torch_internals.mark_unwritten(mask)
-        except RuntimeError:  # memory that torch did not allocate cannot be marked
-            return 0
-        _storage_writes[mask] = _storage_writes.get(mask, 0) + 1
-    return _storage_writes.get(mask, 0)
+        return None
+    return torch_internals.renewed_mark(mask)

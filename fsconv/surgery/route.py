@@ -151,18 +151,19 @@ class Route:
         is_on = self._takes(weight) and self._is_on(torch.is_grad_enabled() and weight.requires_grad)
         if is_on and not needs_stock_ops(input, weight, bias):
             shape = self._box_for(input, weight) if self.is_plain else self._shape_for(weight)
+        if getattr(self.layer, "_frozen_weights", None) is not None:
+            return self._convolve_frozen(shape, stock, input, weight, bias, *args, **kwargs)
         if shape is None:
             return stock(input, weight, bias, *args, **kwargs)
         dense_gradient = self._needs_dense_gradient(shape, weight)
         if dense_gradient and not can_add_dense_weight_gradient(input, weight, bias):
             return stock(input, weight, bias, *args, **kwargs)
 
-        source = weight.detach() if dense_gradient else weight
-        live_weight = source.flatten(2) if self.is_plain else shape.from_dense(source)
-        if not self.is_plain and not self._holes_are_empty(shape, weight, live_weight):
+        live_weight = self._live_taps(shape, weight, detach=dense_gradient)
+        if live_weight is None:
             return stock(input, weight, bias, *args, **kwargs)
 
-        shaped = partial(SHAPED_FUNCTION[stock], channels_last=is_channels_last(weight) or None)
+        shaped = _shaped_function(stock, weight)
         if not dense_gradient:
             return shaped(input, live_weight, shape, bias, *args, **kwargs)
         output = shaped(input, live_weight, shape, None if bias is None else bias.detach(), *args, **kwargs)
@@ -171,6 +172,29 @@ class Route:
         options = read_options(shape.ndim, stock not in STOCK_CONV.values(), args, kwargs)
         on_our_kernels = self._dense_gradient_is_ours(output)
         return add_dense_weight_gradient(output, input, weight, bias, shape, options, on_our_kernels)
+
+    def _convolve_frozen(
+        self,
+        shape: Shape | None,
+        stock: Callable[..., Tensor],
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        frozen, training = self.layer._frozen_weights, self.layer.training
+        if shape is not None:
+            live_weight = frozen.constant(weight, training, partial(self._live_taps, shape), shape)
+            if live_weight is not None:
+                return _shaped_function(stock, weight)(input, live_weight, shape, bias, *args, **kwargs)
+        return stock(input, frozen.untrainable(weight, training), bias, *args, **kwargs)
+
+    def _live_taps(self, shape: Shape, weight: Tensor, detach: bool = False) -> Tensor | None:
+        """The weight of the shaped convolution, or None if the holes are not empty."""
+        source = weight.detach() if detach else weight
+        live_weight = source.flatten(2) if self.is_plain else shape.from_dense(source)
+        return live_weight if self.is_plain or self._holes_are_empty(shape, weight, live_weight) else None
 
     def shape_in_use(self) -> Shape | None:
         """The taps that the layer runs on now, or None if it runs torch's kernels."""
@@ -369,11 +393,16 @@ def uninstall(layer: nn.Module) -> None:
     if route is None:
         return
     layer._load_state_dict_post_hooks.pop(route.hook, None)
+    vars(layer).pop("_frozen_weights", None)
     for name in _PATCHED_ATTRIBUTES:
         patch = vars(layer).get(name)
         method = patch.func if isinstance(patch, partial) else patch
         if patch is route or getattr(method, "__self__", None) is route:
             delattr(layer, name)
+
+
+def _shaped_function(stock: Callable[..., Tensor], weight: Tensor) -> Callable[..., Tensor]:
+    return partial(SHAPED_FUNCTION[stock], channels_last=is_channels_last(weight) or None)
 
 
 def _tensors(masks: list[Any]) -> list[Tensor]:
