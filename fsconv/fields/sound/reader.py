@@ -11,6 +11,7 @@ import numpy as np
 from fsconv.data.conflicts import leave_out_conflicts
 from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
+from fsconv.data.omissions import files_of_other_kinds
 from fsconv.data.progress import listing, progress
 from fsconv.fields.interfaces import Reader, Stream, Table
 from fsconv.fields.sound import detection
@@ -19,6 +20,7 @@ from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import SoundPreset
 from fsconv.fields.sound.scanner import ScannedFile, SoundScanner
 from fsconv.fields.sound.segments import add_background, add_calls, link_recordings, refuse_two_labels
+from fsconv.fields.sound.sound import SUFFIXES
 from fsconv.fields.sound.spectrogram import BAND_TOPS, Image, Spectrogram
 from fsconv.fields.sound.survey import Recording
 from fsconv.fields.sound.windows import Cutter
@@ -36,7 +38,7 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         background = [Path(folder) for folder in preset.background]
         survey = read_survey(paths, preset.label_column, preset.annotated, background, data.class_names)
         data.tables += survey.tables
-        data.omissions += survey.omissions
+        data.omissions += survey.omissions + files_of_other_kinds(background, SUFFIXES, used=())
         self.recordings = [each for each in survey.recordings.values() if each.calls or each.complete]
         complete = [recording for recording in self.recordings if recording.complete]
         self.detector = bool(complete)

@@ -36,8 +36,17 @@ class Recording:
     complete: bool = False  # every call is marked, so the rest is background
     unusable: list[Call] = field(default_factory=list)  # marks that are neither a call nor background
     unselected: set[Call] = field(default_factory=set)  # marks whose label --classes leaves out
-    quiet_seconds: float = 0.0  # marked as holding no call
+    quiet: list[tuple[float, float]] = field(default_factory=list)  # (start, end), marked as holding no call
     clip_folder: Path | None = None  # a folder within its class's, taken to hold clips of one recording
+
+    @property
+    def quiet_seconds(self) -> float:
+        """The time that is marked as holding no call. Where such marks overlap, it counts once."""
+        total = reach = 0.0
+        for start, end in sorted(self.quiet):
+            total += max(0.0, end - max(start, reach))
+            reach = max(reach, end)
+        return total
 
 
 class Survey:
@@ -82,7 +91,7 @@ class Survey:
             return
         self._seen.add((sound.path, call))
         if same_class(call.label, NO_CALL):
-            recording.quiet_seconds += call.end - call.start
+            recording.quiet.append((call.start, call.end))
         elif is_past_end or not call.label:
             recording.unusable.append(call)
         else:

@@ -394,3 +394,10 @@ def test_frequencies_have_several_names_and_units(tmp_path, columns, cells, expe
     folder(tmp_path, {"a.wav": 1, "labels.csv": f"path,label,start,end,{columns}\na.wav,owl,0,1,{cells}\n"})
     (recording,) = read_survey([tmp_path]).recordings.values()
     assert [(call.low, call.high) for call in recording.calls] == [expected]
+
+
+@pytest.mark.parametrize("seconds, is_background", [(4, True), (6, False)])
+def test_nocall_rows_that_overlap_count_once(tmp_path, seconds, is_background):
+    table = "path,label,start,end\na.wav,owl,0,1\nb.wav,nocall,0,3\nb.wav,nocall,1,4\n"
+    survey = read_survey([folder(tmp_path, {"a.wav": 1, "b.wav": seconds, "labels.csv": table})])
+    assert [recording.complete for recording in survey.recordings.values()] == [False, is_background]
