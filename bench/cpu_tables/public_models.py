@@ -65,7 +65,7 @@ def compare(name: str, subject: Subject, seconds: float) -> tuple[Row, dict[str,
     for source, target in ((converted, stock), (stock, converted)):
         target.load_state_dict(source.state_dict())
         _check(name, "checkpoints", predictions["converted"](), predictions["stock"](), MAX_OUTPUT_ERROR)
-    inference = time_in_turns(predictions, seconds)
+    inference = time_in_turns(predictions, seconds / 3)  # about as many rounds as in training
 
     convs = {path for path, module in stock.named_modules() if is_stock_conv(module)}
     statuses = fsconv.converted_layers(converted)

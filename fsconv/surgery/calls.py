@@ -1,6 +1,7 @@
 """Calls of torch's convolution functions: catching them, and reading their arguments."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MethodType
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsconv.functional import CONV, CONV_TRANSPOSE, STOCK_CONV, STOCK_TRANSPOSE
 from fsconv.shape import Ints, per_axis
+from fsconv.surgery.masks import used_taps
 from fsconv.torch_internals import saved_tensor_hooks
 
 SHAPED_FUNCTION: dict[Callable[..., Tensor], Callable[..., Tensor]] = {
@@ -92,16 +94,51 @@ class Operand(NamedTuple):
     def of(cls, tensor: Tensor) -> "Operand":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad)
 
-    def random(self, generator: torch.Generator, mask: np.ndarray | None = None) -> Tensor:
-        """A tensor like it, with random values. They are 0 where `mask`, over the last axes, is False."""
+    def random(
+        self, generator: torch.Generator, mask: np.ndarray | None = None, zero_share: float = 0
+    ) -> Tensor:
+        """A tensor like it, with random values.
+
+        They are 0 where `mask`, over the last axes, is False. So is about `zero_share` of the others.
+        """
         span = 1 + sum((side - 1) * stride for side, stride in zip(self.size, self.strides, strict=True))
         values = torch.rand(span, generator=generator, device=self.device).sub_(0.5).to(self.dtype)
+        if zero_share:
+            values.mul_(torch.rand(span, generator=generator, device=self.device) >= zero_share)
         if mask is not None:
             # An expanded axis repeats its first entry, and torch refuses to write to the repeats.
             distinct = [side if stride else 1 for side, stride in zip(self.size, self.strides, strict=True)]
             first_entries = mask[tuple(slice(side) for side in distinct[-mask.ndim :])]
             values.as_strided(distinct, self.strides).mul_(values.new_tensor(first_entries))
         return values.as_strided(self.size, self.strides).detach()
+
+
+class Call(NamedTuple):
+    """One convolution, without its values: all that its time depends on."""
+
+    function: Callable[..., Tensor]
+    input: Operand
+    weight: Operand
+    bias: Operand | None
+    options: CallOptions
+    autocast: torch.dtype | None
+    zero_share: float  # of the weights outside the holes. The Winograd kernel declines a weight with zeros
+
+    @classmethod
+    def of(
+        cls, function: Any, input: Tensor, weight: Tensor, bias: Tensor | None, options: CallOptions
+    ) -> "Call":
+        device = input.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        operands = Operand.of(input), Operand.of(weight), None if bias is None else Operand.of(bias)
+        return cls(function, *operands, options, autocast, _zero_share(weight))
+
+
+def _zero_share(weight: Tensor) -> float:
+    """Rounded down to a power of two, so that layers that are pruned alike are timed once."""
+    in_used_taps = math.prod(weight.shape[:2]) * int(used_taps(weight, weight.shape[2:]).sum())
+    zeros = in_used_taps - int(weight.count_nonzero())
+    return 2.0 ** math.floor(math.log2(zeros / in_used_taps)) if zeros else 0.0
 
 
 def read_options(rank: int, transposed: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallOptions:

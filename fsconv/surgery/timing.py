@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fsconv.surgery.calls import Interception
+from fsconv.surgery.calls import Call, Interception
 from fsconv.surgery.plan import Times
 from fsconv.surgery.route import KernelUse, Route
 from fsconv.surgery.sandbox import call_with_example
-from fsconv.surgery.watch import Call, Site
+from fsconv.surgery.watch import Site
 from fsconv.torch_internals import tree_leaves
 
 MIN_GAIN = 1.05  # a smaller one may be noise
@@ -112,7 +112,7 @@ def _ways(route: Route, call: Call, training: bool, intercepted: int) -> dict[st
     assert route.shape is not None
     generator = torch.Generator(call.input.device).manual_seed(0)
     input = call.input.random(generator).requires_grad_(call.input.requires_grad)
-    weight = call.weight.random(generator, route.shape.mask).requires_grad_()
+    weight = call.weight.random(generator, route.shape.mask, call.zero_share).requires_grad_()
     bias = None if call.bias is None else call.bias.random(generator).requires_grad_()
     leaves = [tensor for tensor in (input, weight, bias) if tensor is not None and tensor.requires_grad]
     keywords = call.options.keywords()

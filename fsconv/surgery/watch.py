@@ -5,7 +5,7 @@ and convolutions in modules that are not torch's layers. Zeros count as holes on
 parameters behind them were drawn afresh.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,23 +17,12 @@ from torch import Tensor, nn
 from fsconv import torch_internals
 from fsconv.state import ShapeMixin
 from fsconv.surgery import layers, probe
-from fsconv.surgery.calls import CallOptions, Interception, Operand, read_options
+from fsconv.surgery.calls import Call, Interception, read_options
 from fsconv.surgery.masks import is_plain, used_taps
 from fsconv.surgery.route import uninstall
 from fsconv.surgery.sandbox import call_with_example, python_modules, sandbox
 from fsconv.surgery.saved import SavedTensors
 from fsconv.torch_internals import saved_tensor_hooks
-
-
-class Call(NamedTuple):
-    """One convolution, without its values: all that its time depends on."""
-
-    function: Callable[..., Tensor]
-    input: Operand
-    weight: Operand
-    bias: Operand | None
-    options: CallOptions
-    autocast: torch.dtype | None
 
 
 class SiteKey(NamedTuple):
@@ -169,14 +158,11 @@ class _Watcher(Interception):
         if key is None:
             return output
         options = read_options(weight.ndim - 2, "transpose" in function.__name__, args, kwargs)
-        device = input.device.type
-        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        bias_operand = None if bias is None else Operand.of(bias)
         innermost = self._running[-1]
         self._sightings.append(
             _Sighting(
                 key,
-                Call(function, Operand.of(input), Operand.of(weight), bias_operand, options, autocast),
+                Call.of(function, input, weight, bias, options),
                 weight,
                 used=used_taps(weight, weight.shape[2:]),
                 is_finite=bool(weight.isfinite().all()),

@@ -16,13 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from masked_layers import SHAPE, STYLES, Buffered, HostTraffic, Multiplying, Wiping, network, pruned, train
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fsconv
 from fsconv import Shape, convert, converted_layers, plan_conversion, to_dense, torch_internals
-from fsconv.backends import explain
+from fsconv.backends import cpu, explain
 from fsconv.surgery import masks, timing
 
 X = torch.randn(2, 3, 8, 7, generator=torch.Generator().manual_seed(0))
@@ -214,7 +214,7 @@ def test_a_convolution_that_a_checkpoint_repeats_outside_its_module(tested_torch
 
 def test_a_checkpoint_around_a_module_repeats_it_on_our_kernels():
     model, stock = twins(Builder)
-    with fsconv.backends.cpu.record_kernels() as kernels:
+    with cpu.record_kernels() as kernels:
         for net in (model, stock):
             checkpoint(net, X, use_reentrant=False).mean().backward()
     assert [name for name, _ in kernels] == ["forward", "forward", "weight_grad"]
@@ -324,7 +324,7 @@ def test_timing_chooses_the_kernels_and_nothing_else(inference, training, monkey
     assert [status[1:] for status in converted_layers(model).values()] == [modes] * 3 * any(modes)
     assert passes(model).count("forward") == 3 * modes[1]
     assert passes(model).count("weight_grad") == 3 * (training == "fsconv")
-    with torch.no_grad(), fsconv.backends.cpu.record_kernels() as kernels:
+    with torch.no_grad(), cpu.record_kernels() as kernels:
         model(X)
     assert len(kernels) == 3 * modes[0]
     train(to_dense(model, masked=False))
@@ -525,7 +525,7 @@ def test_complex_weights_keep_the_gradients_of_their_holes(has_example):
 def test_a_frozen_layer_follows_the_timing_of_inference(style, inference, monkeypatch):
     monkeypatch.setattr(timing, "measure", timer(inference, "fsconv" if inference == "torch" else "torch"))
     model, _ = twins(style)
-    with fsconv.backends.cpu.record_kernels() as kernels:
+    with cpu.record_kernels() as kernels:
         model.requires_grad_(False)(X)
     assert len(kernels) == (inference == "fsconv")
 
@@ -618,3 +618,14 @@ def test_a_model_that_takes_a_gradient_in_its_forward(style):
     model, stock = twins(style)
     assert [status.shape for status in converted_layers(model).values()] == [SHAPE]
     assert_learn_alike(model, stock)
+
+
+@pytest.mark.parametrize("amount", [0.0, 0.3])
+def test_a_layer_is_timed_on_the_kernel_that_its_own_weight_gets(amount):
+    layer = prune.random_unstructured(nn.Conv2d(64, 64, 3), "weight", amount)
+    x = torch.randn(2, 64, 48, 48)
+    with cpu.record_kernels() as kernels:
+        convert(layer, example_input=x)
+        layer(x)
+    forward_kernels = {choice.kernel for name, choice in kernels if name == "forward"}
+    assert forward_kernels == {"gemm" if amount else "winograd"}
