@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from fsconv import functional, ops
 from fsconv.modules import ShapedLayer
 from fsconv.surgery.layers import FUSED
 from fsconv.surgery.placement import cells_read
+from fsconv.torch_internals import tree_leaves
 
 _CHUNK = 64  # candidates in one call, which bounds the memory of their gradients
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fsconv.modules import ShapedLayer
 from fsconv.surgery.layers import STOCK
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm, nn.LayerNorm)
 _SIGNIFICANCE = 1e-6  # a model has many layers, and one false alarm decides for them all
 _MAX_VALUES = 2**16  # of a layer that are tested
 
