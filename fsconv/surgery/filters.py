@@ -130,6 +130,8 @@ def _design_layers(
         if placement.causal.any():
             # As in a stack of dilations, the reach grows by the same factor with each layer.
             graded = np.maximum(state.radius ** (visit.depth / deepest), abs(own_taps).max(0))
+            if dfmax is None and max(dilation) > 1:  # its reach was chosen by hand, to suit the other layers
+                graded = abs(own_taps).max(0)
             reach = np.minimum(reach, graded)
             design, states[visit] = state.fit_causal(count, reach, dilation, placement.causal, own_taps)
         else:

@@ -36,7 +36,8 @@ MIN_STEPS = 20
 # Taps on trial make a step dearer, and scoring the candidates costs several steps, so only this share of the
 # budget is spent on steps.
 _TRAINING_SHARE = 0.5
-_ROUND_STEPS = 12
+_ROUND_STEPS = 12  # at least
+_MAX_ROUNDS = 24
 _UNTRAINED_LR = 2e-3
 _TRAINED_LR = 1e-4
 _TRIAL_GROWTH = 2.0  # how large a weight on trial can get in one round, relative to the layer's others
@@ -117,7 +118,7 @@ class _Refinement:
     def run(self, batches: Iterator[Any], steps: int) -> int:
         """Takes so many batches, or as many as there are. Returns their number."""
         # The first round only trains, so that gradients mean something, and the last lets the weights settle.
-        rounds = max(steps // _ROUND_STEPS, 3)
+        rounds = min(max(steps // _ROUND_STEPS, 3), _MAX_ROUNDS)
         taken = 0
         for number in range(rounds):
             length = steps * (number + 1) // rounds - taken

@@ -259,7 +259,7 @@ def test_causal_layers_stay_causal():
     )
     model.append(Chomp())
     x = seasonal().requires_grad_()
-    shape_filters(model, x)
+    shape_filters(model, x, dfmax=9)
     (slope,) = torch.autograd.grad(model(x)[..., 150].sum(), x)
     assert slope[..., 150].all() and slope[..., :138].any() and not slope[..., 151:].any()
 
@@ -276,6 +276,11 @@ def test_a_causal_layer_keeps_its_box_on_white_noise():
     model = nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(1, 2, 5))
     design = shape_filters(model, torch.randn(16, 1, 4000))
     assert design.shapes[0].offsets == ((-4,), (-3,), (-2,), (-1,), (0,))
+
+
+def test_a_dilated_causal_layer_keeps_its_taps():
+    model = nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(1, 2, 3, dilation=2))
+    assert shape_filters(model, seasonal()).shapes[0].offsets == ((-2,), (-1,), (0,))
 
 
 def test_an_unpadded_layer_reads_no_later_than_before():
