@@ -65,7 +65,7 @@ def _labelled(parser: argparse.ArgumentParser, command: str, argv: Sequence[str]
     kind = preset_class(name) if name else None
 
     if command == "train":
-        parser.add_argument("--filters", help="shaped, or a box such as 3x3 or 5x5+l1")
+        parser.add_argument("--filters", help="shaped, refined, or a box such as 3x3 or 5x5+l1")
     if command == "evaluate":
         usual = f" (default: {','.join(kind.filters)})" if kind else ""
         parser.add_argument("--filters", help=f"to compare, such as shaped,3x3+lr=3e-4,5x5+l1{usual}")

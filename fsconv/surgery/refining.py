@@ -38,7 +38,7 @@ MIN_STEPS = 20
 _TRAINING_SHARE = 0.5
 _ROUND_STEPS = 12  # at least
 _MAX_ROUNDS = 24
-_UNTRAINED_LR = 2e-3
+UNTRAINED_LR = 2e-3
 _TRAINED_LR = 1e-4
 _TRIAL_GROWTH = 2.0  # how large a weight on trial can get in one round, relative to the layer's others
 
@@ -75,7 +75,7 @@ def refine_shapes(
     if not callable(loss):
         raise TypeError(f"loss must be a function of the model and a batch; got {type(loss).__name__}")
     if lr is None:
-        lr = _TRAINED_LR if looks_trained(model) else _UNTRAINED_LR
+        lr = _TRAINED_LR if looks_trained(model) else UNTRAINED_LR
     elif not 0 < lr < math.inf:
         raise ValueError(f"lr must be positive; got {lr}")
     stream = _repeated(batches)

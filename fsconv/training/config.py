@@ -23,14 +23,13 @@ class Config:
     name: str
     preset: Preset
     recipe: Recipe  # its l1 is 0 unless the filter asks for the penalty
-    filter: str  # "shaped", "default", a box such as "3x5", or one of the preset's baselines
+    filter: str  # "shaped", "refined", "default", a box such as "3x5", or one of the preset's baselines
     dfmax: tuple[int, ...]  # empty unless the filter is shaped
 
     @property
     def box(self) -> tuple[int, ...]:
-        """The sides of the filter, or () if it is no box."""
-        is_box = re.fullmatch(r"\d+(x\d+)*", self.filter)
-        return tuple(map(int, self.filter.split("x"))) if is_box else ()
+        """The sides of the filter, or of the box that refining starts from, or else ()."""
+        return _usual_box(type(self.preset)) if self.filter == "refined" else _sides(self.filter)
 
     @property
     def is_baseline(self) -> bool:
@@ -56,12 +55,23 @@ def make_config(preset: str, entry: str | None, values: Mapping[str, Any], name:
         name or entry, kind(**checked(kind, given)), recipe, base, dfmax if base == "shaped" else ()
     )
 
-    names = dict.fromkeys(["shaped", *filter(str.isalpha, kind.filters), *kind.baselines])
+    refined = ["refined"] if _usual_box(kind) else []
+    names = dict.fromkeys(["shaped", *refined, *filter(str.isalpha, kind.filters), *kind.baselines])
     is_box = len(config.box) == len(kind.axes) and all(0 < side <= MAX_BOX for side in config.box)
     if base not in names and not is_box:
         example = "x".join("3" for _ in kind.axes)
         raise InputError(f"--filters {entry}: expected {', '.join(names)}, or a box such as {example}")
     return config
+
+
+def _sides(name: str) -> tuple[int, ...]:
+    """ "3x5" -> (3, 5), and () for a name that is no box."""
+    return tuple(map(int, name.split("x"))) if re.fullmatch(r"\d+(x\d+)*", name) else ()
+
+
+def _usual_box(kind: type[Preset]) -> tuple[int, ...]:
+    """The first box among the filters that the preset compares by default, or ()."""
+    return next(filter(None, map(_sides, kind.filters)), ())
 
 
 def _parse_entry(entry: str) -> tuple[str, dict[str, str], bool]:

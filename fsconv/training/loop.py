@@ -1,5 +1,6 @@
 """The training loop."""
 
+import itertools
 import math
 import signal
 import threading
@@ -18,6 +19,9 @@ from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
 from fsconv.data.progress import progress, say
 from fsconv.fields.preset import Recipe
+from fsconv.modules import ShapedLayer
+from fsconv.shape import Shape
+from fsconv.surgery.refining import MIN_STEPS, UNTRAINED_LR, refine_shapes
 from fsconv.training import steps, store
 from fsconv.training.batches import Sampler, Windows
 from fsconv.training.losses import loss_sum
@@ -103,6 +107,31 @@ class Trainer:
             self.save()
             raise KeyboardInterrupt
         return self.state.history
+
+    def refine(self, title: str) -> list[Shape]:
+        """The model's shapes after `refine_shapes`, on a network of its own, within the recipe's steps."""
+        device, recipe = self.model.device, self.recipe
+        size = min(recipe.batch, recipe.micro_batch)
+
+        def batches() -> Iterator[list[Tensor]]:
+            for epoch in itertools.count():
+                rng = self._generator(3, epoch)
+                order = self.sampler.order(rng)
+                for batch in np.split(order, range(size, len(order), size)):
+                    yield [steps.to_device(each, device) for each in self._batch(batch, order, rng)]
+
+        def loss(net: nn.Module, batch: list[Tensor]) -> Tensor:
+            inputs, targets = batch
+            return self._loss(net, inputs, targets) / len(inputs)
+
+        budget = max(recipe.epochs * self.sampler.steps, MIN_STEPS)
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), _repeatable_cudnn():
+            self._generator(0)
+            net = self.model.build()
+            with progress(batches(), title, unit="batch") as counted:
+                refine_shapes(net, counted, loss, steps=budget, lr=min(recipe.lr, UNTRAINED_LR))
+        shapes = [layer.shape for layer in net.modules() if isinstance(layer, ShapedLayer)]
+        return shapes[: len(self.model.shapes)]
 
     def _generator(self, *counters: int) -> np.random.Generator:
         """Seed torch from the counters, and return a numpy generator that is seeded likewise."""
@@ -224,11 +253,15 @@ class Trainer:
         optimizer.step()
         return total
 
+    def _loss(self, net: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Summed over the batch."""
+        with steps.autocast(self.model.device, self.model.precision):
+            logits = net(inputs)
+        return loss_sum(logits.float(), targets, self.model.output, self.recipe.smoothing)
+
     def _loss_and_gradients(self, inputs: Tensor, targets: Tensor, scale: Tensor) -> list[Tensor]:
         """The summed loss, and the gradients of `scale` times that, each in its parameter's strides."""
-        with steps.autocast(self.model.device, self.model.precision):
-            logits = self.net(inputs)
-        loss = loss_sum(logits.float(), targets, self.model.output, self.recipe.smoothing)
+        loss = self._loss(self.net, inputs, targets)
         results = [loss.detach()]
         gradients = torch.autograd.grad(loss * scale, self.trained)
         for parameter, gradient in zip(self.trained, gradients, strict=True):

@@ -24,7 +24,7 @@ from fsconv.training.config import Config
 from fsconv.training.divergence import has_diverged
 from fsconv.training.loop import Trainer, Watcher
 from fsconv.training.model import Model
-from fsconv.training.processes import broadcast_from_rank0, world
+from fsconv.training.processes import broadcast_from_rank0, load_on_rank0, world
 from fsconv.training.splits import group_numbers
 
 
@@ -66,6 +66,8 @@ class TrainingSet:
             shapes = list(self.design(config).shapes)
         model = Model(self.pipeline(config), data.classes, data.output, shapes, [], self.device)
         model.precision = recipe.precision
+        if config.filter == "refined":
+            model.shapes = self._refined_shapes(config, model, Path(f"{checkpoint}.shapes"), title)
         histories, diverged = [], False
         for member in range(members):
             single = replace(model, nets=[])
@@ -83,6 +85,22 @@ class TrainingSet:
         model.training = {"filter": config.name, "recipe": asdict(recipe), "seed": self.seed}
         model.training |= {"history": histories, "diverged": diverged}
         return model
+
+    def _refined_shapes(self, config: Config, model: Model, checkpoint: Path, title: str) -> list[Shape]:
+        """They are saved, since a resumed run must have the shapes that its networks were begun with."""
+        if found := load_on_rank0(checkpoint, "checkpoint"):
+            return [Shape.from_dict(shape) for shape in found[0]["shapes"]]
+        trainer = Trainer(model, self.segments, config.recipe, self.seed, 0, checkpoint)
+        try:
+            shapes = trainer.refine(f"{title}, refining shapes")
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"no shapes can be refined on this data: {error}") from error
+        if world()[0] == 0:
+            store.save(checkpoint, "checkpoint", {"shapes": [shape.to_dict() for shape in shapes]}, {})
+        # Every process has refined, so that none waits long enough to time out.
+        return broadcast_from_rank0(lambda: shapes)
 
     def _new_network(self, config: Config, model: Model, member: int) -> nn.Module:
         net = model.build()  # first, so that a network which cannot be built costs no pre-training
@@ -118,5 +136,5 @@ def drop_checkpoints(checkpoint: Path) -> None:
     """Remove the files that `TrainingSet.train` wrote under this name."""
     if world()[0] == 0 and checkpoint.parent.is_dir():
         for path in checkpoint.parent.iterdir():
-            if path.stem == checkpoint.name and path.suffix[1:].isdigit():
+            if path.stem == checkpoint.name and (path.suffix[1:].isdigit() or path.suffix == ".shapes"):
                 path.unlink()
