@@ -37,23 +37,20 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
     """
     first = {name: time_call(call, device=device) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls if first[name] <= LONG_CALL}
-    repeats = {name: _repeats(calls[name], first[name], device) for name in samples}
 
     stop = time.perf_counter() + seconds
     rounds = 0
     while samples and (rounds < MIN_ROUNDS or time.perf_counter() < stop):
         for name, times in samples.items():
-            if first[name] <= SHORT_CALL:
-                calls[name]()
-            times.append(time_call(calls[name], repeats[name], device))
+            latest = times[-1] if times else first[name]  # a first call can be mostly lazy imports
+            repeats = _warm_up(calls[name], device) if latest <= SHORT_CALL else 1
+            times.append(time_call(calls[name], repeats, device))
         rounds += 1
     return first | {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _repeats(call: Call, first_seconds: float, device: str) -> int:
-    """How many calls fill a burst. The first call of a short function is mostly set-up, so it runs again."""
-    if first_seconds > SHORT_CALL:
-        return 1
+def _warm_up(call: Call, device: str) -> int:
+    """Runs the call once, and returns how many calls fill a burst."""
     return max(1, round(BURST / time_call(call, device=device)))
 
 
