@@ -171,16 +171,29 @@ class DepthwiseConv {
     const Range inputs = plane.inputs[sweep.axis + 1];
     live_runs.clear();
     for (const Run& run : sweep.runs) {
+      LiveRun live;
+      live.lines[0] = live_outputs(plane, outer, run.offset[outer]);
+      live.lines[1] = live_outputs(plane, inner, run.offset[inner]);
+      auto add_from = [&](Index tap, Index length) {
+        live.shift = (plane.shift(run.offset) + tap * plane.stride[sweep.axis + 1]) * kLanes;
+        live.weights = {weights + (run.tap + tap * run.tap_step) * kLanes, run.tap_step * kLanes};
+        live.length = length;
+        live_runs.push_back(live);
+      };
+
+      // The taps that join the tile's last output to the first input, and its first output to the last.
       const Index first_read = plane.outputs[sweep.axis + 1].begin + run.offset[sweep.axis];
-      const Index begin = std::max<Index>(0, inputs.begin - first_read - (outputs.end - 1));
-      const Index end = std::min(run.length, inputs.end - first_read - outputs.begin);
-      for (Index first = begin; first < end; first += kMaxSumLength) {
-        const Run part = part_of(run, sweep.axis, {first, std::min(end, first + kMaxSumLength)});
-        live_runs.push_back(
-            {{live_outputs(plane, outer, part.offset[outer]), live_outputs(plane, inner, part.offset[inner])},
-             plane.shift(part.offset) * kLanes,
-             {weights + part.tap * kLanes, part.tap_step * kLanes},
-             part.length});
+      const Index lowest = inputs.begin - first_read - (outputs.end - 1);
+      const Index highest = inputs.end - 1 - first_read - outputs.begin;
+      const bool reads_whole_line = lowest >= 0 && highest < run.length;
+      live.slides_over_weights = reads_whole_line && 0 < inputs.size() && inputs.size() <= kMaxSumLength;
+      if (live.slides_over_weights) {
+        add_from(highest, inputs.size());
+        continue;
+      }
+      const Index end = std::min(run.length, highest + 1);
+      for (Index tap = std::max<Index>(0, lowest); tap < end; tap += kMaxSumLength) {
+        add_from(tap, std::min(kMaxSumLength, end - tap));
       }
     }
   }

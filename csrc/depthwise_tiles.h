@@ -57,6 +57,9 @@ struct LiveRun {
   Index shift;     // in the plane, from the tile's first output to the first input
   InputLine weights;
   Index length;  // at most kMaxSumLength
+  // Where every output of the tile reads the whole line of inputs, the two operands change places: the window
+  // slides over the weights, backwards, and takes one step for each input and none for the padding.
+  bool slides_over_weights;
 };
 
 // The memory that a tile asks the cache for while it computes: that of its own pixels in some tensor.
@@ -99,7 +102,13 @@ struct DepthwiseForwardTile {
         for (Index terms = 0; run != strip.runs_end && terms + run->length <= kMaxSumLength; ++run) {
           if (inner < run->lines[1].begin || inner >= run->lines[1].end) continue;
           if (strip.outer < run->lines[0].begin || strip.outer >= run->lines[0].end) continue;
-          slide(sums, run->weights, {strip.x.first + run->shift, strip.x.step}, run->length);
+          InputLine factors = run->weights;
+          InputLine window{strip.x.first + run->shift, strip.x.step};
+          if (run->slides_over_weights) {
+            factors = {window.first, -window.step};
+            window = {run->weights.first, -run->weights.step};
+          }
+          slide(sums, factors, window, run->length);
           terms += run->length;
         }
         FSCONV_UNROLL

@@ -41,7 +41,8 @@
 
 FSCONV_TARGET_BEGIN
 
-// The numbers of the cost models, fitted to timings of random layers with AVX2.
+// The numbers of the cost models, fitted to timings of random layers with AVX2, and in model 2 also
+// with AVX-512.
 namespace cost {
 
 // Models 1 and 2 count in vector multiply-adds of a full GEMM tile.
@@ -49,22 +50,28 @@ constexpr double kOneColumnFma = 1.2;        // in a GEMM tile with a single col
 constexpr double kLoadingFma = 1.5;          // in gemm_grouped and gemm_dot, which load a vector for each
 constexpr double kScatterChannel = 2.0;      // to stage a channel by itself, where no transpose applies
 constexpr double kSumLanes = 3;              // to sum the lanes of a vector, in units of kScatterChannel
-constexpr double kPixelInTile = 15;          // to put a pixel into a GEMM tile
+constexpr double kPixelInTile = 30;          // to put a pixel into a GEMM tile
 constexpr double kTapInTile = 4;             // for that pixel to start on a tap
 constexpr double kPlanarFma = 1.25;          // in a planar tile
 constexpr double kPlanarOneColumnFma = 2.0;  // in one with a single column
 constexpr double kTransposeFloat = 2;        // to move a float in a transpose
-constexpr double kMoveFloat = 4.5;           // to move a float by itself
+constexpr double kMoveFloat = 2.25;          // to move a float by itself
 constexpr double kStartRow = 14;             // to start copying a contiguous row
+constexpr double kTransposeLane =
+    0.5;  // to move a float in the depthwise kernel's transposes, which prefetch
 
-// These belong to model 2 as well, and were fitted with AVX-512.
-constexpr double kGroupedGradient = 1.4;  // a factor for the weight gradient of gemm_grouped
-constexpr double kFmaLatency = 8;         // a depthwise tile with fewer rows waits for its sums
-constexpr double kFillWindow = 0.5;       // to load one input of that tile's window
-constexpr double kStartRun = 8;           // for that tile to start on a run
-constexpr double kListRun = 40;           // to find what is live of a run
-constexpr double kStartStrip = 150;       // to start on a strip of depthwise tiles
-constexpr double kStageVector = 5;        // to move a vector of groups into a plane, or out of a tile
+// Factors on the arithmetic of a kernel or a pass, in model 2.
+constexpr double kGroupedGradient = 1.8;
+constexpr double kDotConvolution = 2, kDotGradient = 2.6;
+constexpr double kPlanarGradient = 1.3;
+
+// The depthwise kernel, in model 2.
+constexpr double kFmaLatency = 8;    // a depthwise tile with fewer rows waits for its sums
+constexpr double kFillWindow = 0.5;  // to load one input of that tile's window
+constexpr double kStartRun = 8;      // for that tile to start on a run
+constexpr double kListRun = 40;      // to find what is live of a run
+constexpr double kStartStrip = 150;  // to start on a strip of depthwise tiles
+constexpr double kStageVector = 5;   // to move a vector of groups into a plane, or out of a tile
 
 // Model 3 counts in multiply-adds of one line of channels, for each output pixel and channel.
 constexpr double kSparseFma = 1.2;     // which loads a line
@@ -182,14 +189,15 @@ double live_fraction(const PlanarTasks& tasks) {
 
 // The next three give the cost of one group for one pixel of `tasks.grid`. This one is that of a slab from
 // the middle of the output.
-double planar_cost(const PlanarTasks& tasks) {
+double planar_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
   const ChannelPlanes planes(tasks.slabs.middle(), tasks.field);
   const Index out_channels = tasks.out.size[kChannel];
   const Index in_planes = tasks.x.size[kChannel] * tasks.input_phases();
   const Index out_planes = out_channels * tasks.output_phases();
 
   const double fma = out_channels == 1 ? cost::kPlanarOneColumnFma : cost::kPlanarFma;
-  const double arithmetic = out_channels * tasks.terms * fma * planes.length / kLanes;
+  const double arithmetic = out_channels * tasks.terms * fma * planes.length / kLanes *
+                            (is_weight_gradient ? cost::kPlanarGradient : 1);
   const double zeroing = in_planes * planes.input_stride();
   const double copying_in = in_planes * plane_copy_cost(tasks.input_phase(0), planes.plane.inputs);
   const double copying_out = out_planes * plane_copy_cost(tasks.grid, planes.plane.outputs);
@@ -204,13 +212,15 @@ double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
       (live_fraction(tasks) * all_taps + cost::kPixelInTile * layout.panels()) / tasks.groups();
   const Index in_planes = tasks.x.size[kChannel] * tasks.input_phases();
   const Index out_planes = tasks.out.size[kChannel] * tasks.output_phases();
-  const Index transposed_planes =
-      (has_contiguous_rows(tasks.x) ? in_planes : 0) + (has_contiguous_rows(tasks.out) ? out_planes : 0);
   const bool is_grouped = estimate.kernel == Kernel::gemm_grouped;
+  double factor = 1;
+  if (is_grouped && is_weight_gradient) factor = cost::kGroupedGradient;
+  if (estimate.kernel == Kernel::gemm_dot)
+    factor = is_weight_gradient ? cost::kDotGradient : cost::kDotConvolution;
   const bool pads_groups = is_grouped && tasks.groups() % kLanes != 0;
-  const double moved = pads_groups ? in_planes + out_planes : transposed_planes;
-  return tiles * (is_grouped && is_weight_gradient ? cost::kGroupedGradient : 1) +
-         cost::kTransposeFloat * moved;
+  const Index staged_planes = (pads_groups || has_contiguous_rows(tasks.x) ? in_planes : 0) +
+                              (pads_groups || has_contiguous_rows(tasks.out) ? out_planes : 0);
+  return factor * tiles + cost::kTransposeFloat * staged_planes;
 }
 
 double depthwise_cost(const DepthwiseTasks& tasks, bool is_weight_gradient) {
@@ -226,7 +236,8 @@ double depthwise_cost(const DepthwiseTasks& tasks, bool is_weight_gradient) {
     for (const Run& run : sweep.runs) {
       // A tile holds outputs and slides along the run, or it holds taps and slides along the line.
       const Index held = is_weight_gradient ? run.length : line;
-      const Index steps = is_weight_gradient ? line : run.length;
+      const bool reads_whole_line = run.length >= 2 * line - 1;
+      const Index steps = is_weight_gradient || reads_whole_line ? line : run.length;
       const double tiles = ceil_div(held, kMaxDepthwiseRows);
       const double step = std::max<double>(held, tiles * cost::kFmaLatency);
       const double per_line = steps * step + held * cost::kFillWindow + tiles * cost::kStartRun;
@@ -236,7 +247,7 @@ double depthwise_cost(const DepthwiseTasks& tasks, bool is_weight_gradient) {
     }
   }
   const int transposes = has_contiguous_rows(tasks.x) + has_contiguous_rows(tasks.out);
-  return per_vector * tasks.vectors / tasks.groups() + cost::kTransposeFloat * transposes;
+  return per_vector * tasks.vectors / tasks.groups() + cost::kTransposeLane * transposes;
 }
 
 bool can_run_depthwise(const View& weight, const Geometry& geometry) {
@@ -258,7 +269,7 @@ std::optional<KernelChoice> choose_direct(const Problem& problem, const Geometry
   };
   if (can_run_planar(tasks)) {
     const int columns = balanced_size(tasks.out.size[kChannel], kMaxColumns);
-    consider({Kernel::planar, max_rows(columns), columns}, planar_cost(tasks));
+    consider({Kernel::planar, max_rows(columns), columns}, planar_cost(tasks, is_weight_gradient));
   }
   if (can_run_depthwise(tasks.weight, geometry)) {
     const DepthwiseTasks depthwise(problem, geometry, options.threads);
