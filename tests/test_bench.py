@@ -31,7 +31,13 @@ from random_layers import draw  # noqa: E402
 from synthetic import write_fasta  # noqa: E402
 
 PAGE = ROOT / "docs" / "performance.md"
-TWINS = {"layers-contiguous", "inference-batch", "few-holes", "predict"}  # other tables run the same code
+TWINS = {
+    "layers-contiguous",
+    "inference-batch",
+    "few-holes",
+    "depthwise-training",
+    "predict",
+}  # other tables run the same code
 NEED_FILES = {"converted"}  # of other projects; tests/test_bench_public_models.py tries it without them
 
 

@@ -20,6 +20,8 @@ TABLES = {
     "bfloat16": "layers:bfloat16",
     "few-holes": "layers:few_holes",
     "depthwise": "layers:depthwise",
+    "depthwise-training": "layers:depthwise_training",
+    "winograd-engine": "winograd_engine:box_beside_ncnn",
     "random": "layers:random_layers",
     "tiny-calls": "overhead:tiny",
     "span": "overhead:span",

@@ -183,13 +183,23 @@ def few_holes(run: Run) -> Iterator[Row]:
     return grid(run, {name: BY_NAME[name] for name in FEW_HOLES}, (BATCH,))
 
 
-def depthwise(run: Run) -> Iterator[Row]:
+def depthwise_layers(shapes: dict[str, fsconv.Shape]) -> dict[str, Workload]:
+    """Each shape, on the maps of an early and of a late stage of a network."""
     workloads = {}
-    for side, (channels, size) in itertools.product((7, 13, 21, 31), ((96, 56), (384, 14))):
-        name = f"{side}x{side} box, {channels} channels of {size} x {size}"
-        box = fsconv.shapes.box(side)
-        workloads[name] = Workload(name, box, channels, channels, (size, size), groups=channels)
-    return grid(run, workloads, (1, 8), passes="forward")
+    for (title, shape), (channels, size) in itertools.product(shapes.items(), ((96, 56), (384, 14))):
+        name = f"{title}, {channels} channels of {size} x {size}"
+        workloads[name] = Workload(name, shape, channels, channels, (size, size), groups=channels)
+    return workloads
+
+
+def depthwise(run: Run) -> Iterator[Row]:
+    boxes = {f"{side}x{side} box": fsconv.shapes.box(side) for side in (7, 13, 21, 31)}
+    return grid(run, depthwise_layers(boxes), (1, 8), passes="forward")
+
+
+def depthwise_training(run: Run) -> Iterator[Row]:
+    boxes = {f"{side}x{side} box": fsconv.shapes.box(side) for side in (7, 13)}
+    return grid(run, depthwise_layers(boxes | {"51x51 cross": fsconv.shapes.cross(51)}), (2,))
 
 
 def random_layers(run: Run) -> Iterator[Row]:
