@@ -11,14 +11,14 @@ SHAPES_RECEIPT = ".shapes.receipt"
 OMISSIONS_ENDING = ".skipped.csv"  # after the name of the model or table that it belongs to
 
 
-def receipt_of(table: Path) -> Path:
-    """Where `predict` keeps the receipt of a table."""
-    return table.with_name(f".{table.name}.receipt")
+def receipt_of(out: Path) -> Path:
+    """Where `train` keeps the receipt of a model, and `predict` that of a table."""
+    return out.with_name(f".{out.name}.receipt")
 
 
-def read_receipt(receipt: Path | None) -> dict[str, list[str]]:
+def read_receipt(receipt: Path) -> dict[str, list[str]]:
     """The digests that each file may have, by its name from the receipt's folder."""
-    if receipt is None or not receipt.exists():
+    if not receipt.exists():
         return {}
     try:
         files = json.loads(receipt.read_bytes())["files"]

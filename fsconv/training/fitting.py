@@ -33,7 +33,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     config = make_config(preset, filters, options)
     if config.is_baseline:
         raise InputError(f"--filters {config.filter} is a baseline for evaluate, and makes no model")
-    outputs = one_file(out, is_model, None, as_paths(data))
+    outputs = one_file(out, is_model, as_paths(data))
     outputs.check()
     device = join(run.device)
     with quietly(run.quiet):

@@ -2,7 +2,7 @@
 
 Every command writes through `Outputs`. It keeps a hidden receipt beside the files, with the digest of each,
 so a table that was corrected by hand is the user's from then on. Where there is no receipt, a file is
-replaced only if `recognise` knows its form: models name their own format, and version 0.2 wrote no receipts.
+replaced only if `recognise` knows its form, since version 0.2 wrote no receipts.
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import write_json
-from fsconv.data.receipts import OMISSIONS_ENDING, read_receipt
+from fsconv.data.receipts import OMISSIONS_ENDING, read_receipt, receipt_of
 from fsconv.training.recognition import is_omissions
 from fsconv.training.store import file_digest
 
@@ -29,7 +29,7 @@ class Outputs:
     folder: Path
     names: Sequence[str]  # each is written, or else removed: an earlier run's would mislead
     recognise: Callable[[Path], bool]
-    receipt: Path | None
+    receipt: Path
     inputs: Sequence[Path] = ()
 
     def check(self) -> None:
@@ -85,19 +85,16 @@ class Outputs:
         self._write_receipt(earlier | digests)
 
     def _write_receipt(self, files: dict[str, list[str]]) -> None:
-        if self.receipt is not None:
-            write_json(self.receipt, {"version": RECEIPT_VERSION, "files": files})
+        write_json(self.receipt, {"version": RECEIPT_VERSION, "files": files})
 
 
-def one_file(
-    out: Path, is_ours: Callable[[Path], bool], receipt: Path | None, inputs: Sequence[Path]
-) -> Outputs:
+def one_file(out: Path, is_ours: Callable[[Path], bool], inputs: Sequence[Path]) -> Outputs:
     """The outputs of a command that writes the file `out`, and beside it a table of what was left out."""
 
     def recognise(path: Path) -> bool:
         return is_ours(path) if path == out else is_omissions(path)
 
-    return Outputs(out.parent, [out.name, out.name + OMISSIONS_ENDING], recognise, receipt, inputs)
+    return Outputs(out.parent, [out.name, out.name + OMISSIONS_ENDING], recognise, receipt_of(out), inputs)
 
 
 def nearest_folder(folder: Path) -> Path:

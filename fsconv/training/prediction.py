@@ -57,7 +57,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     # A setting may name a file, such as the genome.
     named = [Path(model), *(Path(value) for value in vars(loaded.preset).values() if isinstance(value, str))]
     table = followed(out)
-    outputs = one_file(table, is_scores, receipt_of(table), [*named, *given])
+    outputs = one_file(table, is_scores, [*named, *given])
     outputs.check()
     table_name, omissions_name = outputs.names
     files = _inputs(given, scanner.suffixes, outputs)

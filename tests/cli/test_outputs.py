@@ -179,3 +179,14 @@ def test_a_users_picture_is_not_replaced_beside_a_receipt():
     del content["files"]["shapes.png"]  # as with kernels.png, which only some runs write
     receipt.write_text(json.dumps(content))
     assert run("shapes") == 2
+
+
+@pytest.mark.parametrize("command", ["train", "predict", "shapes", "evaluate"])
+def test_a_list_of_omissions_with_a_users_notes_is_kept(command, capsys):
+    Path("data/A.fa").write_text(Path("data/A.fa").read_text() + ">unknown\n" + "N" * 64 + "\n")
+    Path("data/notes.docx").write_text("not DNA")
+    assert run(command) == 0
+    name = COMMANDS[command][1][-1]
+    with open(Path("out", name), "a") as file:
+        file.write("data/A.fa,asked the lab about this,,,\n")
+    assert_refused(command, name, capsys)

@@ -56,7 +56,7 @@ def test_the_file_alone_gives_the_same_scores(fit, tmp_path):
     np.testing.assert_array_equal(loaded.member_scores(examples), model.member_scores(examples))
     assert (loaded.shapes, loaded.classes) == (model.shapes, ["fast", "middle", "slow"])
     assert (loaded.preset, loaded.pipeline.fit) == (model.preset, model.pipeline.fit)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["labels.csv", "model"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".model.receipt", "labels.csv", "model"]
     assert (tmp_path / "model").stat().st_mode == (tmp_path / "labels.csv").stat().st_mode
 
 
@@ -152,7 +152,7 @@ def test_a_failed_run_loses_no_earlier_file(fit, tmp_path):
         fit("labels.csv")
     with pytest.raises(InputError, match="must be a file"):
         fit(".")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["labels.csv", "model"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".model.receipt", "labels.csv", "model"]
 
 
 @pytest.mark.parametrize(
