@@ -10,6 +10,7 @@ from typing import Any
 import fsconv
 from fsconv import training
 from fsconv.data.progress import aligned, counted, shortened
+from fsconv.data.receipts import SUMMARY_ENDING
 
 
 def _show(text: object) -> None:
@@ -111,3 +112,5 @@ def predict(out: str, **arguments: Any) -> None:
         files += f" ({len(done.skipped)} skipped)"
     rate = f"{done.windows / done.seconds:.0f} windows a second"
     _show(f"wrote {counted(done.rows, 'row')} for {files} to {out}; {rate}")
+    if Path(summary := f"{out}{SUMMARY_ENDING}").exists():
+        _show(f"{summary} has each file's time searched and its counts")

@@ -9,6 +9,7 @@ from fsconv.data.errors import InputError
 EVALUATE_RECEIPT = ".evaluate.receipt"
 SHAPES_RECEIPT = ".shapes.receipt"
 OMISSIONS_ENDING = ".skipped.csv"  # after the name of the model or table that it belongs to
+SUMMARY_ENDING = ".summary.csv"  # likewise
 
 
 def receipt_of(out: Path) -> Path:
@@ -27,12 +28,18 @@ def read_receipt(receipt: Path) -> dict[str, list[str]]:
         raise InputError("this receipt of earlier output is damaged; delete it", receipt) from None
 
 
+def _has_receipt(summary: Path) -> bool:
+    return receipt_of(summary.parent / summary.name.removesuffix(SUMMARY_ENDING)).exists()
+
+
 def reports_in(entries: Sequence[Path]) -> set[Path]:
     """Of a folder's entries, the output of `evaluate` and `shapes`, and the lists of what was left out.
 
     None of it is data, though its pictures and tables could pass for some.
     """
     reports = {path for path in entries if path.name.endswith(OMISSIONS_ENDING)}
+    summaries = (path for path in entries if path.name.endswith(SUMMARY_ENDING))
+    reports.update(path for path in summaries if _has_receipt(path))
     for path in entries:
         if path.name in (EVALUATE_RECEIPT, SHAPES_RECEIPT):
             reports.update(path.parent / name for name in read_receipt(path))

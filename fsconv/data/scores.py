@@ -10,7 +10,7 @@ import numpy as np
 Output = Literal["softmax", "logit", "multilabel"]
 
 
-def predicted(scores: np.ndarray, output: Output, threshold: float = 0.5) -> np.ndarray:
+def predicted(scores: np.ndarray, output: Output, threshold: float | np.ndarray = 0.5) -> np.ndarray:
     """Boolean, like `scores` (..., classes): the best class, or if multilabel all that reach `threshold`."""
     if output == "multilabel":
         return scores >= threshold
@@ -18,7 +18,7 @@ def predicted(scores: np.ndarray, output: Output, threshold: float = 0.5) -> np.
 
 
 def predicted_label(
-    scores: np.ndarray, classes: Sequence[str], output: Output, threshold: float = 0.5
+    scores: np.ndarray, classes: Sequence[str], output: Output, threshold: float | np.ndarray = 0.5
 ) -> str:
     """The names of the classes that `scores` (classes,) predict, joined by `;`."""
     return ";".join(compress(classes, predicted(scores, output, threshold)))

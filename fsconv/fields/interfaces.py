@@ -30,6 +30,7 @@ Tagged = tuple[Any, np.ndarray | None]  # a scanner's own tag, with an example o
 Stream = Callable[[Iterable[Tagged]], Iterator[Tagged]]  # turns each example into its scores (classes,)
 Row = Sequence[object]  # of the table that `predict` writes
 Table = list[dict[str, Any]]  # of a report: each row by the names of the columns
+Findings = Sequence[tuple[Path, Any]]  # every input file with its `Tally.findings`, or None if it was skipped
 Initialiser = Callable[[nn.Module, int], None]  # sets first weights in the network of an ensemble's member
 
 
@@ -107,6 +108,7 @@ class Tally:
 
     rows: int = 0
     seconds: float = 0.0  # of sound
+    findings: Any = None  # the scanner's JSON-ready record of the latest file, for its further outputs
 
 
 @dataclass
@@ -115,6 +117,7 @@ class Scanner(ABC, Generic[P, F]):
 
     suffixes: ClassVar[tuple[str, ...]]  # of the files that are taken from folders
     skips_bad_files: ClassVar[bool] = True  # else an InputError about one file stops the run
+    summarises: ClassVar[bool] = False  # whether it has a `summary`
 
     preset: P
     fit: F
@@ -146,6 +149,10 @@ class Scanner(ABC, Generic[P, F]):
     def rows(self, path: Path, scored: Iterator[Tagged], tally: Tally) -> Iterator[Row | Omission]:
         """A file's rows and omissions, from its (tag, probabilities (classes,)) in the order of `scan`."""
 
+    def summary(self, findings: Findings) -> Iterable[Row]:
+        """The header and rows of a second table, which is written beside `out` unless it is empty."""
+        return ()
+
 
 class Reader(ABC, Generic[P, F]):
     """Reads labelled files once, and is then fitted to each training part of them."""
@@ -160,6 +167,10 @@ class Reader(ABC, Generic[P, F]):
     @abstractmethod
     def fit(self, preset: P, segments: Sequence[Segment], rng: np.random.Generator) -> F:
         """What the pipeline and the scanner need to know of these training segments."""
+
+    def calibrate(self, scanner: Any, stream: Stream, held: Sequence[Segment]) -> F:
+        """For `train`: the scanner's fit, with what is chosen on held-out segments, such as thresholds."""
+        return scanner.fit
 
     def assess(self, scanner: Any, stream: Stream, test: Sequence[Segment]) -> Any:
         """JSON-ready counts of the field's own for a held-out fold, or None. `scanner` is the preset's."""

@@ -1,5 +1,6 @@
 """`train`: from labelled files to a model file."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
         if model.training["diverged"]:
             drop_checkpoints(checkpoint)
             raise InputError(f"training diverged at --lr {config.recipe.lr:g}; try a lower one")
+        model.pipeline = replace(model.pipeline, fit=reader.calibrate(model.scanner(), model.stream, held))
         model.training["data"] = summarise(reader.data, model.preset.unit, held)
         model.training["notes"] = reader.data.notes
         model.training["held_out"] = _measure(model, held) if held else None

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths, find_files, suffix
 from fsconv.data.omissions import Omission, files_of_other_kinds, write_omissions
 from fsconv.data.progress import counted, progress, quietly, say
-from fsconv.data.receipts import receipt_of
+from fsconv.data.receipts import SUMMARY_ENDING, receipt_of
+from fsconv.data.table import write_table
 from fsconv.fields.interfaces import Scanner, Tagged, Tally
 from fsconv.training.journal import Journal, stamp
 from fsconv.training.model import Model, load_model
@@ -58,8 +59,10 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     named = [Path(model), *(Path(value) for value in vars(loaded.preset).values() if isinstance(value, str))]
     table = followed(out)
     outputs = one_file(table, is_scores, [*named, *given])
-    outputs.check()
     table_name, omissions_name = outputs.names
+    if scanner.summarises:
+        outputs = replace(outputs, names=[*outputs.names, table_name + SUMMARY_ENDING])
+    outputs.check()
     files = _inputs(given, scanner.suffixes, outputs)
     stamps = [stamp(path) for path in named if path.is_file()]
     settings = __version__, stamps, run.combine, run.precision, repr(sorted(options.items()))
@@ -76,7 +79,12 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
             raise InputError(cause if len(files) == 1 else f"{cause} (and no other file could be read)", path)
         omissions += files_of_other_kinds(given, scanner.suffixes, [*named, table])
         journal.save()
+        findings = [
+            (path, None if e.skipped else e.tally.findings) for path, e in zip(files, entries, strict=True)
+        ]
         with outputs.writing() as folder:
+            if summary := list(scanner.summary(findings)):
+                write_table(folder / (table_name + SUMMARY_ENDING), list(map(str, summary[0])), summary[1:])
             write_omissions(folder / omissions_name, omissions)
             os.replace(journal.table_path, folder / table_name)
     seconds = time.perf_counter() - start

@@ -83,8 +83,8 @@ def is_of_report(path: Path) -> bool:
     if path.suffix == ".csv" and path.stem in tables:
         columns = dict.fromkeys(column for row in tables[path.stem] for column in row)
         return _first_line(path) == ",".join(columns or ["filter"]) + "\n"
-    if path.name == "confusion.png":
-        return bool(tables.get("confusion"))
+    if path.name in ("confusion.png", "thresholds.png"):
+        return bool(tables.get(path.stem))
     return bool(tables) and path.name in ("report.json", "epochs.png")
 
 

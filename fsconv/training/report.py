@@ -22,6 +22,7 @@ VERSION = 1
 _TABLES = ("summary", "differences", "classes", "confusion", "folds", "epochs", "extra", "detections")
 FILES = (
     *(f"{name}.csv" for name in _TABLES),
+    *("thresholds.csv", "thresholds.png"),
     *("scores.csv", "skipped.csv", "report.json", "epochs.png", "confusion.png"),
 )
 
@@ -241,6 +242,8 @@ class Report:
         whole |= {"data": summarise(self.data, self.unit), "only_folds": self.only_folds}
         write_json(folder / "report.json", whole)
         write_omissions(folder / "skipped.csv", self.data.omissions)
+        if curves := self.tables.get("thresholds"):
+            plots.draw_thresholds(folder / "thresholds.png", curves)
         plots.draw_epochs(folder / "epochs.png", self.tables["epochs"], self.unit)
         if self.data.output != "multilabel":
             matrices = {entry.name: self.confusion(entry) for entry in self.entries}

@@ -6,9 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from fsconv.data.dataset import Dataset
 from fsconv.fields.sound.detection import Event, add_counts, count_events, figures, merge_windows, overall
+from fsconv.fields.sound.reader import SoundReader
 from fsconv.fields.sound.sound import Sound
 from fsconv.fields.sound.survey import Call, Recording
+from fsconv.fields.sound.thresholds import THRESHOLDS, choose, sweep
 
 spans = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 8)), max_size=6)
 
@@ -53,6 +56,7 @@ def test_figures_judge_false_events_only_where_everything_is_marked():
         {
             "precision": 1 / 3,
             "recall": 2 / 4,
+            "f1": 0.4,
             "false_per_hour": 4,
             "flagged_share": 9 / 1800 / 2,
             "calls": 4,
@@ -75,3 +79,43 @@ def test_an_event_on_a_mark_with_no_label_is_not_false():
     recording.unusable.append(Call("", 1, 2))
     counts = count_events([Event(0, 3, "a", 1), Event(5, 6, "a", 1)], recording, "a")["a"]
     assert (counts["true"], counts["false"], counts["unjudged"]) == (0, 1, 1)
+
+
+def scan_of(scores):
+    """Windows of 2 s, a second apart."""
+    return [((at, at + 2), np.array([score])) for at, score in enumerate(scores)]
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=30), spans)
+def test_a_sweep_counts_what_a_scan_at_each_threshold_would(scores, marked):
+    recording = half_hour([Call("a", start, start + length) for start, length in marked])
+    for threshold, counts in sweep(scan_of(scores), recording, "a", (0.2, 0.7)).items():
+        runs = ndimage.find_objects(ndimage.label(np.array(scores) >= float(threshold))[0])
+        hits = [any(s <= run.stop + 1 and run.start <= s + n for s, n in marked) for (run,) in runs]
+        assert (counts["a"]["true"], counts["a"]["false"]) == (sum(hits), len(hits) - sum(hits))
+
+
+def test_the_threshold_separates_calls_from_noise_and_is_never_always_on():
+    scores = np.full(100, 0.32)
+    scores[[10, 30]], scores[[50, 70]], scores[90] = 0.92, 0.72, 0.1
+    recording = half_hour([Call("a", at + 0.5, at + 1.5) for at in (10, 30, 90)])
+    counts = sweep(scan_of(scores), recording, "a", THRESHOLDS)
+    assert figures(counts["0.05"]["a"])["f1"] == 1  # one event, which covers the whole file
+    assert choose(counts, "a") == 0.85  # the middle of 0.75 to 0.9
+
+
+@pytest.mark.parametrize("recording", [half_hour([]), half_hour([Call("a", 1, 2)], complete=False)])
+def test_no_threshold_is_chosen_without_both_calls_and_background(recording):
+    assert choose(sweep(scan_of([0.9] * 3 + [0.8] * 9), recording, "a", THRESHOLDS), "a") == 0.5
+
+
+def test_a_fold_is_judged_at_the_threshold_of_the_other_folds():
+    def fold(number, call, noise):
+        scan = scan_of([call, 0, 0, 0, 0, 0, noise])
+        counts = sweep(scan, half_hour([Call("a", 0, 1)]), "a", THRESHOLDS)
+        return {"fold": number, "given": {}, "counts": counts}
+
+    reader = SoundReader(Dataset())
+    # Either fold alone could be perfect. Its own run under a second seed must not help it.
+    (row,) = reader.summarise([fold(0, 0.92, 0.72), fold(1, 0.42, 0.22)] * 2)["detections"]
+    assert (row["precision"], row["recall"]) == (0.5, 0.5)

@@ -313,6 +313,57 @@ def test_evaluate_reports_detection_figures(survey, tmp_path):
     (row,) = training.evaluate(survey, "birdsong", tmp_path, "3x3", **options).tables["extra"]
     assert row["calls"] == 64 and {"recall", "false_per_hour"} <= set(row)
     assert {row["class"] for row in rows_of(tmp_path / "detections.csv")} == set(synthetic.KINDS)
+    recalls = [
+        float(row["recall"]) for row in rows_of(tmp_path / "thresholds.csv") if row["class"] == "trill"
+    ]
+    assert len(recalls) == 20 and recalls == sorted(recalls, reverse=True) and recalls[0] > recalls[-1]
+    assert (tmp_path / "thresholds.png").stat().st_size
+
+
+def test_stored_thresholds_decide_unless_options_replace_them(detector, tmp_path):
+    model = training.load_model(detector)
+    model.pipeline.fit.thresholds["rising"] = 1.0
+    model.save(tmp_path / "model")
+    sound = write_sound(tmp_path / "a.wav", [("rising", 1), ("warble", 3)], 5)
+
+    def found(**options):
+        training.predict(tmp_path / "model", sound, tmp_path / "out.csv", quiet=True, **options)
+        return [row["label"] for row in rows_of(tmp_path / "out.csv")]
+
+    assert found() == found(format="files") == ["warble"]
+    assert found(threshold=0.5) == ["rising", "warble"]
+    assert found(threshold=1, class_threshold="Rising=0.5") == ["rising"]
+    with pytest.raises(InputError, match="expected CLASS=X"):
+        found(class_threshold="owl=0.5")
+
+
+def test_the_summary_has_every_file_and_only_the_time_that_was_searched(detector, tmp_path):
+    wav = write_sound(tmp_path / "a.wav", [("rising", 1), ("rising", 3)], 5).read_bytes()
+    write_sound(tmp_path / "b.wav", [], 3)
+    (tmp_path / "c.wav").write_bytes(wav[:40] + bytes(4) + wav[44:] + bytes(10 * 64000))
+    soundfile.write(tmp_path / "d.wav", np.zeros(8000), 8000)
+    (tmp_path / "e.m4a").write_text("x")
+    training.predict(detector, tmp_path, tmp_path / "out.txt", quiet=True)
+    rows = rows_of(summary := tmp_path / "out.txt.summary.csv")
+    assert [row["status"] for row in rows] == ["ok", "ok", "partial", "silent", "skipped"]
+    assert [row["count_rising"] for row in rows] == ["2", "0", "2", "", ""]
+    searched = [float(row["searched_seconds"]) for row in rows]
+    assert searched[:2] + searched[3:] == [5, 3, 0, 0] and 5 <= searched[2] < 5.4
+    summary.write_text("my notes")
+    with pytest.raises(InputError, match="has changed since"):
+        training.predict(detector, tmp_path, tmp_path / "out.txt", quiet=True)
+
+
+def test_the_window_is_set_in_seconds_and_kept_by_the_model(survey, tmp_path):
+    options = {**SMALL, "annotated": True, "epochs": 1, "fraction": 0.1}
+    training.train(survey, "birdsong", tmp_path / "model", "3x3", window=1, **options)
+    model = training.load_model(tmp_path / "model")
+    assert model.pipeline.fit.thresholds.keys() == set(synthetic.KINDS)
+    (start, end), _ = next(model.scanner().scan(survey / "site01.wav"))
+    assert end - start == pytest.approx(1, abs=0.005)
+    for window in 0.01, 60:
+        with pytest.raises(InputError, match="a window lasts from"):
+            training.train(survey, "birdsong", tmp_path / "model", window=window, **options)
 
 
 def test_files_with_no_table_are_never_background(survey, tmp_path):

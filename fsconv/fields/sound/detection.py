@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fsconv.data.scores import predicted
-from fsconv.fields.sound.survey import Recording
+from fsconv.fields.sound.survey import Recording, spans_of, touching
 
 Counts = dict[str, dict[str, float]]  # class -> what was counted
+ScoredWindow = tuple[tuple[float, float], np.ndarray | None]  # its times, and its scores unless it is silent
 
 
 class Event(NamedTuple):
@@ -20,11 +21,11 @@ class Event(NamedTuple):
 
 
 def merge_windows(
-    scored: Iterable[tuple[tuple[float, float], np.ndarray | None]], classes: Sequence[str], threshold: float
+    scored: Iterable[ScoredWindow], classes: Sequence[str], threshold: float | np.ndarray
 ) -> list[Event]:
     """Join each run of windows that reach the threshold into one event, class by class.
 
-    `scored` gives ((start, end), scores (classes,)) in order of time; a silent window has no scores.
+    `scored` is in order of time. `threshold` is one for all classes, or one for each.
     """
     events: list[Event] = []
     running: dict[int, Event] = {}
@@ -46,35 +47,24 @@ def count_events(events: Sequence[Event], recording: Recording, classes: Sequenc
     false, unless it overlaps a mark with no label. A partly marked recording cannot show an event to be
     false, so all its events are unjudged: counting only the true ones would flatter the precision.
     """
-    complete = recording.complete or not any(call.timed for call in recording.calls)
-    unusable = [(call.start, call.end) for call in recording.unusable]
+    complete = recording.can_judge
     counts = {}
     for name in classes:
-        calls = [(call.start, call.end) for call in recording.calls if call.label == name]
-        detected = [(event.start, event.end) for event in events if event.label == name]
-        true = _overlapping(detected, calls) if complete else 0
-        false = len(detected) - _overlapping(detected, calls + unusable) if complete else 0
+        calls = spans_of(recording.calls, name)
+        detected = np.array([event[:2] for event in events if event.label == name]).reshape(-1, 2)
+        true, false = (int(mask.sum()) if complete else 0 for mask in recording.judge(detected, name))
         counts[name] = {
             "calls": len(calls),
-            "found": _overlapping(calls, detected),
+            "found": int(touching(calls, detected).sum()),
             "judged_calls": len(calls) if complete else 0,
             "true": true,
             "false": false,
             "unjudged": len(detected) - true - false,
-            "flagged_seconds": sum(end - start for start, end in detected),
+            "flagged_seconds": float(np.diff(detected).sum()),
             "seconds": recording.sound.seconds,
             "judged_seconds": recording.sound.seconds if complete else 0.0,
         }
     return counts
-
-
-def _overlapping(spans: Sequence[tuple[float, float]], others: Sequence[tuple[float, float]]) -> int:
-    """How many of `spans` touch one of `others`."""
-    if not spans or not others:
-        return 0
-    (starts, ends), (other_starts, other_ends) = np.array(spans).T, np.sort(np.array(others).T)
-    begun = np.searchsorted(other_starts, ends, "right")
-    return int(np.count_nonzero(begun > np.searchsorted(other_ends, starts, "left")))
 
 
 def add_counts(parts: Iterable[Counts]) -> Counts:
@@ -92,7 +82,7 @@ def overall(counts: Counts) -> dict[str, float]:
 
 
 def figures(counts: Mapping[str, float]) -> dict[str, float | None]:
-    """Precision, recall and false detections per hour. One with nothing to count from is None.
+    """Precision, recall, F1 and false detections per hour. One with nothing to count from is None.
 
     `flagged_share`, the part of the time inside events, exposes a detector that is simply always on.
     """
@@ -102,9 +92,15 @@ def figures(counts: Mapping[str, float]) -> dict[str, float | None]:
 
     true, false = counts["true"], counts["false"]
     all_calls_unjudged = counts["calls"] and not counts["judged_calls"]  # only false events could count
+    precision = None if all_calls_unjudged else ratio(true, true + false)
+    recall = ratio(counts["found"], counts["calls"])
+    f1 = 0.0 if recall == 0 else None
+    if recall and precision is not None:
+        f1 = 2 * precision * recall / (precision + recall)
     return {
-        "precision": None if all_calls_unjudged else ratio(true, true + false),
-        "recall": ratio(counts["found"], counts["calls"]),
+        "precision": precision,
+        "recall": recall,
+        "f1": f1,
         "false_per_hour": ratio(false, counts["judged_seconds"] / 3600),
         "flagged_share": ratio(counts["flagged_seconds"], counts["seconds"]),
         "calls": counts["calls"],

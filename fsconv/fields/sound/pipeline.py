@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -30,13 +30,15 @@ class SoundFit:
     spectrogram: Spectrogram
     detector: bool
     bounds: dict[str, tuple[float, float]]  # in Hz, of each class whose calls were marked with frequencies
+    thresholds: dict[str, float] = field(default_factory=dict)  # by class, from held-out files
 
 
 class SoundPipeline(Pipeline[P, SoundFit]):
     @property
     def size(self) -> tuple[int, int]:
         """A window's (bins, frames)."""
-        return self.fit.spectrogram.bins, self.preset.windowing.frames
+        spectrogram = self.fit.spectrogram
+        return spectrogram.bins, self.preset.windowing_at(spectrogram.frame_seconds).frames
 
     def correlation(self, segments: Sequence[Segment]) -> Correlation:
         calls = (segment for segment in segments if segment.labels)
@@ -51,7 +53,7 @@ class SoundPipeline(Pipeline[P, SoundFit]):
 
     def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
         cut: Cut = segment.info
-        array, start, frames = segment.data, cut.starts[position], self.preset.windowing.frames
+        array, start, frames = segment.data, cut.starts[position], self.size[1]
         if rng is not None:
             earliest = max(0, start - cut.jitter)
             latest = min(array.shape[1] - frames, start + cut.jitter)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from fsconv.data.errors import InputError
 from fsconv.data.omissions import files_of_other_kinds
 from fsconv.data.progress import listing, progress
 from fsconv.fields.interfaces import Reader, Stream, Table
-from fsconv.fields.sound import detection
+from fsconv.fields.sound import detection, thresholds
 from fsconv.fields.sound.layouts import read_survey
 from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import SoundPreset
@@ -23,6 +23,7 @@ from fsconv.fields.sound.segments import add_background, add_calls, link_recordi
 from fsconv.fields.sound.sound import SUFFIXES
 from fsconv.fields.sound.spectrogram import BAND_TOPS, Image, Spectrogram
 from fsconv.fields.sound.survey import Recording
+from fsconv.fields.sound.thresholds import THRESHOLDS, Sweep
 from fsconv.fields.sound.windows import Cutter
 
 COMPARISON_RATE = 8000  # least rate at which files are searched for shared sound
@@ -32,7 +33,7 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
     default_spectrogram: ClassVar[Spectrogram]
 
     def read(self, preset: SoundPreset, paths: Sequence[Path]) -> None:
-        data, self.windowing = self.data, preset.windowing
+        data = self.data
         if preset.band:  # refuses a bad one before any file is read
             self.default_spectrogram.with_band(*preset.band)
         background = [Path(folder) for folder in preset.background]
@@ -50,12 +51,16 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         self.expansion = statistics.mode(each.sound.expansion for each in self.recordings if each.calls)
         band = preset.band or self._covering_band()
         self.spectrogram = replace(self.default_spectrogram.with_band(*band), expansion=self.expansion)
+        self.windowing = preset.windowing_at(self.spectrogram.frame_seconds)
         self._write_notes()
         add_calls(data, self.recordings, self._cutter, self.detector)
         if self.detector:
             add_background(data, complete, self._cutter)
         else:
             leave_out_conflicts(data, within_files=False)  # two short calls may get the same window
+        preset.given_thresholds(
+            sorted({label for each in data.segments for label in each.labels})
+        )  # refuses bad ones
         link_recordings(data, self.recordings, max(COMPARISON_RATE, self.spectrogram.rate // 4))
 
     def _cutter(self, recording: Recording) -> Cutter:
@@ -92,27 +97,67 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
                 bounds[call.label] = min(low, scale * call.low), max(high, scale * call.high)
         return SoundFit(self.spectrogram, self.detector, bounds)
 
-    def assess(
-        self, scanner: SoundScanner, stream: Stream, test: Sequence[Segment]
-    ) -> detection.Counts | None:
-        """Scan the files that lie wholly in `test`, and compare the events with their marks."""
+    def calibrate(self, scanner: SoundScanner, stream: Stream, held: Sequence[Segment]) -> SoundFit:
+        """Choose each class's threshold on the held-out files."""
         if not self.detector:
-            return None
-        learnt_from = {segment.path for segment in set(self.data.segments) - set(test)}
-        paths = {segment.path for segment in test} - learnt_from
-        counts = []
-        for recording in progress([each for each in self.recordings if each.sound.path in paths], "scanning"):
-            path = recording.sound.path
-            events = ScannedFile(scanner, path, stream(scanner.scan(path))).events()
-            counts.append(detection.count_events(events, recording, scanner.classes))
-        return detection.add_counts(counts)
+            return scanner.fit
+        counts = self._scan(scanner, stream, self._files_within(held))
+        chosen = {name: thresholds.choose(counts, name) for name in scanner.classes}
+        chosen |= scanner.preset.given_thresholds(scanner.classes)
+        self.data.notes.append(f"Thresholds: {', '.join(f'{name} {at:g}' for name, at in chosen.items())}.")
+        return replace(scanner.fit, thresholds=chosen)
 
-    def summarise(self, assessed: Sequence[detection.Counts]) -> dict[str, Table]:
-        counts = detection.add_counts(assessed)
-        if not counts:
-            return {}
-        overall = detection.figures(detection.overall(counts))
+    def assess(self, scanner: SoundScanner, stream: Stream, test: Sequence[Segment]) -> dict[str, Any] | None:
+        """Scan the files that lie wholly in `test`, and compare the events with their marks."""
+        if not self.detector or not (recordings := self._files_within(test)):
+            return None
         return {
-            "detections": [{"class": name, **detection.figures(part)} for name, part in counts.items()],
+            "fold": self.data.segments.index(test[0]),  # the same under every seed
+            "given": scanner.preset.given_thresholds(scanner.classes),
+            "counts": self._scan(scanner, stream, recordings),
+        }
+
+    def _files_within(self, segments: Sequence[Segment]) -> list[Recording]:
+        learnt_from = {segment.path for segment in set(self.data.segments) - set(segments)}
+        paths = {segment.path for segment in segments} - learnt_from
+        return [recording for recording in self.recordings if recording.sound.path in paths]
+
+    def _scan(self, scanner: SoundScanner, stream: Stream, recordings: Sequence[Recording]) -> Sweep:
+        """The counts at every threshold, from one scan of each recording."""
+        levels = {*THRESHOLDS, *scanner.thresholds.tolist()}
+        sweeps = []
+        for recording in progress(recordings, "scanning"):
+            path = recording.sound.path
+            windows = ScannedFile(scanner, path, stream(scanner.scan(path))).windows()
+            sweeps.append(thresholds.sweep(windows, recording, scanner.classes, sorted(levels)))
+        return thresholds.add_sweeps(sweeps)
+
+    def summarise(self, assessed: Sequence[dict[str, Any]]) -> dict[str, Table]:
+        """Each fold is judged at the thresholds that are best on the other folds, never on itself."""
+        if not assessed:
+            return {}
+        classes, parts = list(assessed[0]["counts"][str(THRESHOLDS[0])]), []
+        used: dict[str, list[float]] = {name: [] for name in classes}
+        for fold in assessed:
+            others = thresholds.add_sweeps(
+                [each["counts"] for each in assessed if each["fold"] != fold["fold"]]
+            )
+            for name in classes:
+                threshold = fold["given"].get(name, thresholds.choose(others, name))
+                used[name].append(threshold)
+                parts.append({name: fold["counts"][str(threshold)][name]})
+        counts = detection.add_counts(parts)
+        overall = detection.figures(detection.overall(counts))
+        pooled = thresholds.add_sweeps([fold["counts"] for fold in assessed])
+        return {
+            "detections": [
+                {"class": name, **detection.figures(part), "mean_threshold": statistics.mean(used[name])}
+                for name, part in counts.items()
+            ],
+            "thresholds": [
+                {"class": name, "threshold": threshold, **detection.figures(pooled[str(threshold)][name])}
+                for name in classes
+                for threshold in THRESHOLDS
+            ],
             "extra": [{name: value for name, value in overall.items() if value is not None}],
         }

@@ -1,6 +1,9 @@
 """`predict` for sound: a row for each file, or for each event."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +13,12 @@ from fsconv.data.files import suffix
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import listing
 from fsconv.data.scores import predicted_label
-from fsconv.fields.interfaces import Row, Scanner, Tagged, Tally
+from fsconv.fields.interfaces import Findings, Row, Scanner, Tagged, Tally
 from fsconv.fields.sound.detection import Event, merge_windows
 from fsconv.fields.sound.pipeline import SoundFit
-from fsconv.fields.sound.preset import THRESHOLD, SoundPreset
+from fsconv.fields.sound.preset import THRESHOLD, SoundPreset, Windowing
 from fsconv.fields.sound.sound import SUFFIXES, Sound
-from fsconv.fields.sound.spectrogram import Image
+from fsconv.fields.sound.spectrogram import DAMAGED, Image
 from fsconv.fields.sound.windows import picked, pieces, sliding
 
 LONG_SILENCE = 5.0  # seconds of digital silence in a file that are worth reporting
@@ -28,6 +31,17 @@ RAVEN = (
 
 class SoundScanner(Scanner[SoundPreset, SoundFit]):
     suffixes = SUFFIXES
+    summarises = True
+
+    @property
+    def windowing(self) -> Windowing:
+        return self.preset.windowing_at(self.fit.spectrogram.frame_seconds)
+
+    @cached_property
+    def thresholds(self) -> np.ndarray:
+        """(classes,): what the options say, or else what `train` chose."""
+        by_class = self.fit.thresholds | self.preset.given_thresholds(self.classes)
+        return np.array([by_class.get(name, THRESHOLD) for name in self.classes])
 
     @property
     def format(self) -> str:
@@ -40,6 +54,7 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
             raise InputError("Raven opens selection tables that end in .txt; name --out so", self.out)
         if not self.fit.detector:
             self.preset.refuse_detections()
+        self.preset.given_thresholds(self.classes)  # refuses bad ones before the scan
         if self.format == "files":
             return ("path", "label", "score", "status", *(f"score_{name}" for name in self.classes))
         return RAVEN if self.format == "raven" else ("path", *Event._fields)
@@ -55,29 +70,49 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
             yield omission, None
 
     def _windows(self, image: Image) -> Iterator[tuple[int, np.ndarray]]:
-        frames = self.preset.windowing.frames
+        frames = self.windowing.frames
         if self.fit.detector:
             for start in sliding(image.frames, frames):
                 yield start, image.cut(start, start + frames)
             return
         for first, array in pieces(image, 0, image.frames, frames):
-            for start in picked(array, self.preset.windowing):
+            for start in picked(array, self.windowing):
                 yield first + start, array[:, start : start + frames]
 
     def count(self, path: Path) -> int | None:
         sound = Sound.open(path)
         frames = self.fit.spectrogram.for_sound(sound).frames(sound)
-        return len(sliding(frames, self.preset.windowing.frames))
+        return len(sliding(frames, self.windowing.frames))
 
     def rows(self, path: Path, scored: Iterator[Tagged], tally: Tally) -> Iterator[Row | Omission]:
         scanned = ScannedFile(self, path, scored)
         if self.format == "files":
             yield scanned.file_row()
-        elif self.format == "raven":
-            yield from scanned.raven_rows(tally)
         else:
-            yield from ((str(path), *event) for event in scanned.events())
+            events = scanned.events()
+            if self.format == "raven":
+                yield from scanned.raven_rows(events, tally)
+            else:
+                yield from ((str(path), *event) for event in events)
+            tally.findings = {
+                "about": [scanned.status, scanned.sound.seconds, scanned.searched_seconds],
+                "counts": dict(Counter(event.label for event in events)),
+                "inaudible": list(compress(self.classes, scanned.inaudible)),
+            }
         yield from scanned.omissions
+
+    def summary(self, findings: Findings) -> Iterator[Row]:
+        """Every file's time searched and events by class. A class that was not searched for has no count."""
+        if self.format == "files":
+            return
+        yield "path", "status", "seconds", "searched_seconds", *(f"count_{name}" for name in self.classes)
+        for path, found in findings:
+            status, seconds, searched = found["about"] if found else ("skipped", None, 0.0)
+            counts = (
+                found["counts"].get(name, 0) if searched and name not in found["inaudible"] else None
+                for name in self.classes
+            )
+            yield str(path), status, seconds, searched, *counts
 
 
 class ScannedFile:
@@ -85,8 +120,9 @@ class ScannedFile:
 
     def __init__(self, scanner: SoundScanner, path: Path, scored: Iterable[Tagged]) -> None:
         self.sound, self.classes, self.output = Sound.open(path), scanner.classes, scanner.output
-        self.threshold = THRESHOLD if scanner.preset.threshold is None else scanner.preset.threshold
+        self.thresholds = scanner.thresholds
         self.omissions: list[Omission] = []
+        self.searched_seconds = 0.0  # under a window that was scored, and not damaged
         self._scored = scored
         of_model = scanner.fit.spectrogram
         of_file = of_model.for_sound(self.sound)
@@ -95,7 +131,7 @@ class ScannedFile:
             name: [scale * hz for hz in scanner.fit.bounds.get(name, of_model.band)] for name in self.classes
         }
         nyquist = self.sound.rate / 2
-        self._inaudible = np.array([low >= nyquist for low, _ in self._bounds.values()])
+        self.inaudible = np.array([low >= nyquist for low, _ in self._bounds.values()])
         reach = nyquist + of_file.rate / of_file.size  # a band is rounded up to a whole bin
         beyond = [name for name, (_, high) in self._bounds.items() if min(high, of_file.band[1]) > reach]
         if beyond:
@@ -107,9 +143,15 @@ class ScannedFile:
                 "it is time-expanded, and this older model hears it slowed down; train the model again"
             )
 
-    def _windows(self) -> Iterator[Tagged]:
+    @property
+    def status(self) -> str:
+        if not self.searched_seconds:
+            return "silent"
+        return "partial" if self.omissions else "ok"
+
+    def windows(self) -> Iterator[Tagged]:
         """The scored windows. A class that lies wholly above the file's frequencies scores -inf."""
-        heard = False
+        heard: list[list[float]] = []  # the start and end of each run of scored windows
         silences: list[tuple[float, float]] = []
         for tag, scores in self._scored:
             if isinstance(tag, Omission):
@@ -117,13 +159,16 @@ class ScannedFile:
                 continue
             start, end = tag
             if scores is not None:
-                heard = True
-                scores = np.where(self._inaudible, -np.inf, scores)
+                if not heard or start > heard[-1][1]:
+                    heard.append([start, end])
+                heard[-1][1] = end
+                scores = np.where(self.inaudible, -np.inf, scores)
             elif silences and start <= silences[-1][1]:
                 silences[-1] = silences[-1][0], end
             else:
                 silences.append((start, end))
             yield tag, scores
+        self.searched_seconds = sum(end - start - self._damaged_within(start, end) for start, end in heard)
         # A dead recorder must not pass for a night without birds.
         if not heard:
             self._omit(SILENT)
@@ -141,31 +186,35 @@ class ScannedFile:
         if scattered >= LONG_SILENCE:
             self._omit(f"{scattered:.0f} s of it, in short stretches, are {SILENT}")
 
+    def _damaged_within(self, start: float, end: float) -> float:
+        damage = (each for each in self.omissions if each.cause == DAMAGED)
+        return sum(max(0, min(end, each.end or 0) - max(start, each.start or 0)) for each in damage)
+
     def _omit(self, cause: str) -> None:
         self.omissions.append(Omission(self.sound.path, cause, 0.0, self.sound.seconds))
 
     def events(self) -> list[Event]:
-        return merge_windows(self._windows(), self.classes, self.threshold)
+        return merge_windows(self.windows(), self.classes, self.thresholds)
 
     def file_row(self) -> list[object]:
         """The mean score over the windows, or for a detector the highest, in constant memory."""
         total, highest, count = np.zeros(len(self.classes)), np.full(len(self.classes), -np.inf), 0
-        for _, scores in self._windows():
+        for _, scores in self.windows():
             if scores is not None:
                 total += scores
                 highest = np.maximum(highest, scores)
                 count += 1
-        path, status = str(self.sound.path), "partial" if self.omissions else "ok"
-        if not count or self._inaudible.all():
-            return [path, None, None, status if count else "silent", *[None] * len(self.classes)]
+        path = str(self.sound.path)
+        if not count or self.inaudible.all():
+            return [path, None, None, self.status, *[None] * len(self.classes)]
         pooled = highest if self.output == "multilabel" else total / count
-        label = predicted_label(pooled, self.classes, self.output, self.threshold)
-        return [path, label, pooled.max(), status, *np.where(self._inaudible, np.nan, pooled)]
+        label = predicted_label(pooled, self.classes, self.output, self.thresholds)
+        return [path, label, pooled.max(), self.status, *np.where(self.inaudible, np.nan, pooled)]
 
-    def raven_rows(self, tally: Tally) -> Iterator[Row]:
+    def raven_rows(self, events: Sequence[Event], tally: Tally) -> Iterator[Row]:
         """Selections whose times run on from the files before, as Raven's do over a sequence of files."""
         path = self.sound.path
-        for number, (start, end, label, score) in enumerate(self.events(), tally.rows + 1):
+        for number, (start, end, label, score) in enumerate(events, tally.rows + 1):
             low, high = self._bounds[label]
             box = (tally.seconds + start, tally.seconds + end, low, min(high, self.sound.rate / 2))
             yield (number, "Spectrogram 1", 1, *box, path.name, str(path.absolute()), start, label, score)

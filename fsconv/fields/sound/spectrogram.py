@@ -26,6 +26,7 @@ SILENCE_DB = -130.0  # under the rounding noise of 16-bit samples
 STEADY_DB = 6.0  # a frequency that stays this far above its neighbours holds a tone, not noise
 RUMBLE_BINS = 8  # except in the lowest bins, where it is wind, traffic or the mains
 NEIGHBOURS = 31  # bins in a running median along frequency
+DAMAGED = "the sound is damaged"
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Image:
     def omissions(self) -> list[Omission]:
         """The damage in the frames that were cut so far, and the recording's lost end."""
         sound = self.sound
-        damage = [Omission(sound.path, "the sound is damaged", *times) for times in self.decoder.damage()]
+        damage = [Omission(sound.path, DAMAGED, *times) for times in self.decoder.damage()]
         return [*damage, sound.lost_end] if sound.lost_end else damage
 
     def cut(self, start: int, stop: int) -> np.ndarray:

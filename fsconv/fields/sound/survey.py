@@ -1,9 +1,11 @@
 """Recordings and the calls marked in them, whichever kind of file the marks came from."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from fsconv.data.errors import InputError
 from fsconv.data.labels import NO_CALL, same_class
@@ -47,6 +49,29 @@ class Recording:
             total += max(0.0, end - max(start, reach))
             reach = max(reach, end)
         return total
+
+    @property
+    def can_judge(self) -> bool:
+        """Whether a class is known to be absent wherever it is not marked."""
+        return self.complete or (bool(self.calls) and not any(call.timed for call in self.calls))
+
+    def judge(self, spans: np.ndarray, label: str) -> tuple[np.ndarray, np.ndarray]:
+        """Which spans (N, 2) touch a call of the class, and which are known to hold none: two masks (N,)."""
+        on_call = touching(spans, spans_of(self.calls, label))
+        in_doubt = on_call | touching(spans, spans_of(self.unusable))
+        return on_call, ~in_doubt & self.can_judge
+
+
+def spans_of(calls: Sequence[Call], label: str | None = None) -> np.ndarray:
+    """The times (N, 2) of the calls, or of those with that label."""
+    return np.array([(call.start, call.end) for call in calls if label in (None, call.label)]).reshape(-1, 2)
+
+
+def touching(spans: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Boolean (N,): which of `spans` (N, 2) touch one of `others` (M, 2)."""
+    other_starts, other_ends = np.sort(others.T)
+    begun = np.searchsorted(other_starts, spans[:, 1], "right")
+    return begun > np.searchsorted(other_ends, spans[:, 0], "left")
 
 
 class Survey:
