@@ -10,7 +10,7 @@ from typing import Any
 import fsconv
 from fsconv import training
 from fsconv.data.progress import aligned, counted, shortened
-from fsconv.data.receipts import SUMMARY_ENDING
+from fsconv.data.receipts import REVIEW_TABLE, SUMMARY_ENDING
 
 
 def _show(text: object) -> None:
@@ -114,3 +114,5 @@ def predict(out: str, **arguments: Any) -> None:
     _show(f"wrote {counted(done.rows, 'row')} for {files} to {out}; {rate}")
     if Path(summary := f"{out}{SUMMARY_ENDING}").exists():
         _show(f"{summary} has each file's time searched and its counts")
+    if clips := arguments.get("clips"):
+        _show(f"mark each row of {Path(clips, REVIEW_TABLE)} right or wrong, and give that table to train")

@@ -66,6 +66,8 @@ def _labelled(parser: argparse.ArgumentParser, command: str, argv: Sequence[str]
 
     if command == "train":
         parser.add_argument("--filters", help="shaped, refined, or a box such as 3x3 or 5x5+l1")
+        if not (kind and "init" in options_of(kind)):  # such a preset's option takes a model too
+            parser.add_argument("--init", metavar="MODEL", help="go on from this model's weights")
     if command == "evaluate":
         usual = f" (default: {','.join(kind.filters)})" if kind else ""
         parser.add_argument("--filters", help=f"to compare, such as shaped,3x3+lr=3e-4,5x5+l1{usual}")

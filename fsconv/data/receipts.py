@@ -8,6 +8,8 @@ from fsconv.data.errors import InputError
 
 EVALUATE_RECEIPT = ".evaluate.receipt"
 SHAPES_RECEIPT = ".shapes.receipt"
+CLIPS_RECEIPT = ".clips.receipt"
+REVIEW_TABLE = "review.csv"  # among the clips; once it is marked, it is data
 OMISSIONS_ENDING = ".skipped.csv"  # after the name of the model or table that it belongs to
 SUMMARY_ENDING = ".summary.csv"  # likewise
 
@@ -33,7 +35,7 @@ def _has_receipt(summary: Path) -> bool:
 
 
 def reports_in(entries: Sequence[Path]) -> set[Path]:
-    """Of a folder's entries, the output of `evaluate` and `shapes`, and the lists of what was left out.
+    """Of a folder's entries, the output of `evaluate` and `shapes`, clips, summaries and lists of omissions.
 
     None of it is data, though its pictures and tables could pass for some.
     """
@@ -41,6 +43,6 @@ def reports_in(entries: Sequence[Path]) -> set[Path]:
     summaries = (path for path in entries if path.name.endswith(SUMMARY_ENDING))
     reports.update(path for path in summaries if _has_receipt(path))
     for path in entries:
-        if path.name in (EVALUATE_RECEIPT, SHAPES_RECEIPT):
-            reports.update(path.parent / name for name in read_receipt(path))
+        if path.name in (EVALUATE_RECEIPT, SHAPES_RECEIPT, CLIPS_RECEIPT):
+            reports.update(path.parent / name for name in read_receipt(path) if name != REVIEW_TABLE)
     return reports

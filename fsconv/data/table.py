@@ -196,6 +196,11 @@ def _cell(value: object) -> str:
     return _cell(str(value))
 
 
+def unguarded(cell: str) -> str:
+    """Text from a table of ours, without the apostrophes that keep a spreadsheet from running it."""
+    return re.sub(r"(?:^|(?<=[;\n\r]))'(?=[ \t\"]*[=+@-])", "", cell)
+
+
 class TableWriter:
     """Writes rows to a file opened with `newline=""`: tabs if `name` ends in .tsv or .txt, else commas.
 

@@ -117,7 +117,7 @@ class Scanner(ABC, Generic[P, F]):
 
     suffixes: ClassVar[tuple[str, ...]]  # of the files that are taken from folders
     skips_bad_files: ClassVar[bool] = True  # else an InputError about one file stops the run
-    summarises: ClassVar[bool] = False  # whether it has a `summary`
+    summarises: ClassVar[bool] = False  # whether it has a `summary`, and `write_clips`
 
     preset: P
     fit: F
@@ -125,6 +125,7 @@ class Scanner(ABC, Generic[P, F]):
     output: Output
     out: Path = Path()  # the table to be written, whose ending may choose the format
     given: Collection[str] = ()  # the options that the user gave, as against those that the model remembers
+    clips: bool = False  # whether `write_clips` will be called
 
     @abstractmethod
     def header(self) -> Sequence[str]:
@@ -153,12 +154,17 @@ class Scanner(ABC, Generic[P, F]):
         """The header and rows of a second table, which is written beside `out` unless it is empty."""
         return ()
 
+    def write_clips(self, folder: Path, findings: Findings) -> None:
+        """Write the files of --clips, with which a person checks the rows."""
+        raise NotImplementedError
+
 
 class Reader(ABC, Generic[P, F]):
     """Reads labelled files once, and is then fitted to each training part of them."""
 
     def __init__(self, data: Dataset) -> None:
         self.data = data
+        self.earlier: F | None = None  # the fit of the model in --init, which stands in for `fit`'s
 
     @abstractmethod
     def read(self, preset: P, paths: Sequence[Path]) -> None:

@@ -50,6 +50,7 @@ class Preset:
     axes: ClassVar[tuple[str, ...]]  # the name of each axis of a shape, for plots
     dfmax: ClassVar[tuple[int, ...]] = (9,)
     filters: ClassVar[tuple[str, ...]] = ("shaped", "3x3")  # evaluate compares these; train takes the first
+    input_options: ClassVar[tuple[str, ...]] = ()  # of the stage "read", which --init must keep too
     baselines: ClassVar[tuple[str, ...]] = ()  # further names for --filters, served by `Pipeline.baseline`
 
     @property

@@ -10,16 +10,18 @@ from fsconv.data.files import Paths, as_paths
 from fsconv.data.omissions import write_omissions
 from fsconv.data.progress import quietly
 from fsconv.data.scores import combine
+from fsconv.training import continuing
 from fsconv.training.batches import Windows
 from fsconv.training.config import make_config
 from fsconv.training.metrics import Scored, accuracy_interval
-from fsconv.training.model import Model
+from fsconv.training.model import Model, load_model
 from fsconv.training.options import Training, take
 from fsconv.training.outputs import followed, nearest_folder, one_file
 from fsconv.training.processes import join, world
 from fsconv.training.reading import read
 from fsconv.training.recognition import is_model
 from fsconv.training.splits import group_numbers, hold_out
+from fsconv.training.store import file_digest
 from fsconv.training.summary import summarise
 from fsconv.training.training_set import TrainingSet, drop_checkpoints
 
@@ -31,25 +33,37 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     what it learnt from. An interrupted call, made again, goes on where it stopped.
     """
     run, out = take(Training, options), followed(out)
-    config = make_config(preset, filters, options)
+    init = continuing.take_init(preset, options)
+    earlier = load_model(init, run.device) if init else None
+    if earlier:
+        config = continuing.config_after(earlier, preset, filters, options)
+    else:
+        config = make_config(preset, filters, options)
     if config.is_baseline:
         raise InputError(f"--filters {config.filter} is a baseline for evaluate, and makes no model")
-    outputs = one_file(out, is_model, as_paths(data))
+    outputs = one_file(out, is_model, as_paths(data) + as_paths(init or []))
     outputs.check()
     device = join(run.device)
     with quietly(run.quiet):
-        reader = read(data, config.preset, run, nearest_folder(out.parent))
+        reader = read(
+            data, config.preset, run, nearest_folder(out.parent), earlier=earlier and earlier.pipeline.fit
+        )
         segments, held = hold_out(reader.data.segments, run.holdout, run.seed)
+        if earlier:
+            continuing.adopt_classes(earlier, reader.data)
+            segments, held = continuing.split_after(earlier, reader.data, run.holdout, run.seed)
         if run.holdout and not held:
             reader.data.notes.append("There are too few groups to hold any out, so no accuracy is measured.")
-        source = TrainingSet(reader, segments, run.seed, device)
-        checkpoint = out.with_name(f"{out.name}.checkpoint-{source.key(config)}")
+        source = TrainingSet(reader, segments, run.seed, device, earlier)
+        start = [file_digest(Path(init))] if init else []
+        checkpoint = out.with_name(f"{out.name}.checkpoint-{source.key(config, *start)}")
         model = source.train(config, checkpoint, "training")
         if model.training["diverged"]:
             drop_checkpoints(checkpoint)
             raise InputError(f"training diverged at --lr {config.recipe.lr:g}; try a lower one")
         model.pipeline = replace(model.pipeline, fit=reader.calibrate(model.scanner(), model.stream, held))
         model.training["data"] = summarise(reader.data, model.preset.unit, held)
+        model.training["groups"] = continuing.record_groups(earlier, segments, held)
         model.training["notes"] = reader.data.notes
         model.training["held_out"] = _measure(model, held) if held else None
         if world()[0] == 0:

@@ -47,6 +47,9 @@ class Evaluation(Run):
 
 @dataclass(frozen=True)
 class Prediction(Command):
+    clips: str | None = option(
+        None, "for a sound detector: a folder for each event's sound, picture and review"
+    )
     combine: Literal["average", "vote"] = option("average", "how an ensemble decides: average or vote")
     precision: Precision = option("auto", "float32, bfloat16, or auto: bfloat16 on a GPU that has it")
 

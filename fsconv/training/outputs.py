@@ -31,6 +31,7 @@ class Outputs:
     recognise: Callable[[Path], bool]
     receipt: Path
     inputs: Sequence[Path] = ()
+    flag: str = "--out"  # the option that names the place
 
     def check(self) -> None:
         """Refuse to go on if a file would be lost, or could not be written. Call it before the work."""
@@ -50,16 +51,18 @@ class Outputs:
         receipt = read_receipt(self.receipt)
         for name in names:
             path = self.folder / name
-            nearest_folder(path.parent)
+            nearest_folder(path.parent, self.flag)
             if not path.exists():
                 continue
             if not path.is_file():
-                raise InputError("this must be a file, and is not one; choose another --out", path)
+                raise InputError(f"this must be a file, and is not one; choose another {self.flag}", path)
             if any(given.is_file() and path.samefile(given) for given in self.inputs):
-                raise InputError("this is also an input, and would be lost; choose another --out", path)
+                raise InputError(
+                    f"this is also an input, and would be lost; choose another {self.flag}", path
+                )
             if path.stat().st_size == 0:  # as mktemp leaves it
                 continue
-            way_out = "and would be lost; move it, or choose another --out"
+            way_out = f"and would be lost; move it, or choose another {self.flag}"
             if name in receipt and file_digest(path) not in receipt[name]:
                 raise InputError(f"this has changed since fsconv wrote it, {way_out}", path)
             if name not in receipt and (receipt or not self.recognise(path)):
@@ -97,12 +100,12 @@ def one_file(out: Path, is_ours: Callable[[Path], bool], inputs: Sequence[Path])
     return Outputs(out.parent, [out.name, out.name + OMISSIONS_ENDING], recognise, receipt_of(out), inputs)
 
 
-def nearest_folder(folder: Path) -> Path:
+def nearest_folder(folder: Path, flag: str = "--out") -> Path:
     """The folder itself, or the nearest that exists above it. Refuses one that cannot be written to."""
     folder = folder.resolve()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError("this is not a folder that can be written to; choose another --out", nearest)
+        raise InputError(f"this is not a folder that can be written to; choose another {flag}", nearest)
     return nearest
 
 

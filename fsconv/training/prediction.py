@@ -16,7 +16,7 @@ from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths, find_files, suffix
 from fsconv.data.omissions import Omission, files_of_other_kinds, write_omissions
 from fsconv.data.progress import counted, progress, quietly, say
-from fsconv.data.receipts import SUMMARY_ENDING, receipt_of
+from fsconv.data.receipts import CLIPS_RECEIPT, REVIEW_TABLE, SUMMARY_ENDING, read_receipt, receipt_of
 from fsconv.data.table import write_table
 from fsconv.fields.interfaces import Scanner, Tagged, Tally
 from fsconv.training.journal import Journal, stamp
@@ -53,6 +53,9 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     loaded = load_model(model, run.device, **options)
     loaded.combine, loaded.precision = run.combine, run.precision
     scanner = loaded.scanner(out, options)
+    scanner.clips = run.clips is not None
+    if scanner.clips and not scanner.summarises:
+        raise InputError(f"--clips is no option for predicting with a {loaded.preset.name} model")
     header = scanner.header()
 
     # A setting may name a file, such as the genome.
@@ -63,9 +66,11 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     if scanner.summarises:
         outputs = replace(outputs, names=[*outputs.names, table_name + SUMMARY_ENDING])
     outputs.check()
+    if run.clips is not None:
+        _clips(Path(run.clips), table).check()
     files = _inputs(given, scanner.suffixes, outputs)
     stamps = [stamp(path) for path in named if path.is_file()]
-    settings = __version__, stamps, run.combine, run.precision, repr(sorted(options.items()))
+    settings = __version__, stamps, run.combine, run.precision, scanner.clips, repr(sorted(options.items()))
 
     start = time.perf_counter()
     with quietly(run.quiet), Journal(table, settings, files) as journal:
@@ -82,6 +87,9 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
         findings = [
             (path, None if e.skipped else e.tally.findings) for path, e in zip(files, entries, strict=True)
         ]
+        if run.clips is not None:
+            with _clips(Path(run.clips), table).writing() as folder:
+                scanner.write_clips(folder, findings)
         with outputs.writing() as folder:
             if summary := list(scanner.summary(findings)):
                 write_table(folder / (table_name + SUMMARY_ENDING), list(map(str, summary[0])), summary[1:])
@@ -89,6 +97,15 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
             os.replace(journal.table_path, folder / table_name)
     seconds = time.perf_counter() - start
     return Predicted(len(files), entries[-1].tally.rows, skipped, omissions, job.windows, seconds)
+
+
+def _clips(folder: Path, table: Path) -> Outputs:
+    """The review table and an earlier run's clips. Once that table is marked, none of them is replaced."""
+    if table.resolve() == (folder / REVIEW_TABLE).resolve():
+        raise InputError("--clips writes its own table here; choose another --out", table)
+    receipt = folder / CLIPS_RECEIPT
+    names = dict.fromkeys([REVIEW_TABLE, *read_receipt(receipt)])
+    return Outputs(folder, list(names), lambda path: False, receipt, flag="--clips")
 
 
 def _inputs(given: Sequence[Path], suffixes: Sequence[str], outputs: Outputs) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
@@ -17,8 +18,13 @@ from fsconv.fields.registry import parts_of
 from fsconv.training.options import Run
 
 
-def read(paths: Paths, preset: Preset, run: Run, cache: Path, for_training: bool = True) -> Reader:
-    """The preset's reader, with all the segments in its `data`. `cache` is the default for --cache."""
+def read(
+    paths: Paths, preset: Preset, run: Run, cache: Path, for_training: bool = True, earlier: Any = None
+) -> Reader:
+    """The preset's reader, with all the segments in its `data`. `cache` is the default for --cache.
+
+    `earlier` is the fit of a model that training will go on from.
+    """
     paths = as_paths(paths)
     for path in paths:
         if not path.exists():
@@ -28,6 +34,7 @@ def read(paths: Paths, preset: Preset, run: Run, cache: Path, for_training: bool
         cache.mkdir(parents=True, exist_ok=True)
     data = Dataset(cache, run.group)
     reader = parts_of(preset).reader(data)
+    reader.earlier = earlier
     data.class_names = Selection(run.classes)
     reader.read(preset, paths)
     data.class_names.check()

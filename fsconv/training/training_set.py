@@ -31,8 +31,16 @@ from fsconv.training.splits import group_numbers
 class TrainingSet:
     """The segments that a model may learn from, which are some of those that `reader` has read."""
 
-    def __init__(self, reader: Reader, segments: Sequence[Segment], seed: int, device: torch.device):
+    def __init__(
+        self,
+        reader: Reader,
+        segments: Sequence[Segment],
+        seed: int,
+        device: torch.device,
+        earlier: Model | None = None,
+    ):
         self.reader, self.segments, self.seed, self.device = reader, segments, seed, device
+        self.earlier = earlier  # a model to go on from, whose fit, shapes and weights are taken over
         self._learnt: dict[tuple[object, ...], Any] = {}
 
     def _once(self, config: Config, what: object, learn: Callable[[], Any]) -> Any:
@@ -44,6 +52,8 @@ class TrainingSet:
 
     def pipeline(self, config: Config) -> Pipeline:
         """The preset's pipeline, fitted to these segments."""
+        if self.earlier:
+            return replace(self.earlier.pipeline, preset=config.preset)
         fit = partial(self.reader.fit, config.preset, self.segments, np.random.default_rng(self.seed))
         return parts_of(config.preset).pipeline(config.preset, self._once(config, "fit", fit))
 
@@ -65,6 +75,8 @@ class TrainingSet:
         if config.filter == "shaped":
             shapes = list(self.design(config).shapes)
         model = Model(self.pipeline(config), data.classes, data.output, shapes, [], self.device)
+        if self.earlier:
+            model = replace(self.earlier, pipeline=model.pipeline, nets=[])
         model.precision = recipe.precision
         if config.filter == "refined":
             model.shapes = self._refined_shapes(config, model, Path(f"{checkpoint}.shapes"), title)
@@ -104,6 +116,9 @@ class TrainingSet:
 
     def _new_network(self, config: Config, model: Model, member: int) -> nn.Module:
         net = model.build()  # first, so that a network which cannot be built costs no pre-training
+        if self.earlier:
+            net.load_state_dict(self.earlier.nets[member].state_dict())
+            return net
         pretrain = partial(model.pipeline.pretrain, self.segments, model.shapes, self.seed, self.device)
         if initialise := self._once(config, tuple(model.shapes), pretrain):
             initialise(net, member)

@@ -22,6 +22,7 @@ class ImagePreset(Preset):
     layers = 1
     axes = ("row", "column")
     filters = ("default",)
+    input_options = ("resize",)
 
     resize: int = option(200, "pixels along an image's shorter side after scaling", low=2, high=4096)
     crop: int | None = option(None, "side of the square that the network sees; 96% of --resize", "net", low=2)
@@ -31,7 +32,9 @@ class ImagePreset(Preset):
     second_conv: int = option(0, "4x4 kernels in a second convolution (the paper has 256)", "net", low=0)
     hidden: int = option(1024, "units in the dense layer", "net", low=1)
     dropout: float = option(0.0, "share of those units dropped in training", "net", low=0, high=0.99)
-    init: Literal["pretrained", "random"] = option("pretrained", "kernels: pretrained or random", "fit")
+    init: Literal["pretrained", "random"] = option(
+        "pretrained", "kernels: pretrained or random; for train, also a model to go on from", "fit"
+    )
     freeze: bool = option(True, "keep the kernels fixed, until any --finetune epochs", "net")
     ensemble: int = option(1, "networks to train, each on its own set of kernels", "net", low=1)
     sets: int = option(8, "sets of kernels that the autoencoder learns", "fit", low=1)

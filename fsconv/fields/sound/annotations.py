@@ -73,13 +73,18 @@ def has_times(path: Path) -> bool:
 
 def is_prediction(path: Path) -> bool:
     """Whether `predict` wrote this table. Raven may since have saved it with other columns too."""
-    header = _head(path).lstrip().partition("\n")[0]
-    columns = [column_key(name) for name in re.split("[\t,;]", header)]
+    columns = header_of(path)
     return (
         {"begin path", "file offset s", "label", "score"} <= set(columns)
         or columns[:5] == ["path", "start", "end", "label", "score"]
         or columns[:4] == ["path", "label", "score", "status"]
     )
+
+
+def header_of(path: Path) -> list[str]:
+    """The `column_key` of each name in a file's first line."""
+    header = _head(path).lstrip().partition("\n")[0]
+    return [column_key(name) for name in re.split("[\t,;]", header)]
 
 
 def _head(path: Path) -> str:
@@ -107,7 +112,7 @@ def read_labels(path: Path, survey: Survey, label_column: str | None = None) -> 
     locate = cache(survey.locator.named)
     groups: dict[Path, str] = {}
     for row in table:
-        with _blame(path, row.line):
+        with blame(path, row.line):
             recording = survey.recording(locate(row["path"], path))
             if not is_missing(group := row.get("recording")):
                 recording.group = groups.setdefault(recording.sound.path, group)
@@ -159,7 +164,7 @@ def read_raven(path: Path, survey: Survey, label_column: str | None = None) -> N
     files = set()
     rows = survey.classes.read_table(path, RAVEN_TIMES, label, {**RAVEN_FILES, **RAVEN_NUMBERS})
     for row in with_decimal_marks(rows, [*RAVEN_TIMES, *RAVEN_NUMBERS]):
-        with _blame(path, row.line):
+        with blame(path, row.line):
             named = "Begin Path" in row
             recording = recording_of(row["Begin Path"] if named else "")
             files.add(recording.sound.path)
@@ -197,7 +202,7 @@ def read_audacity(path: Path, survey: Survey, label_column: str | None = None) -
                     cells[2] = unquoted(rest)
                 rows.append(Row(dict(zip(("start", "end", "label"), cells, strict=False)), path, line))
     for row in with_decimal_marks(survey.classes.named(rows, "label"), CSV_NUMBERS):
-        with _blame(path, row.line):
+        with blame(path, row.line):
             survey.mark(
                 recording, Call(row.get("label"), row.number("start"), row.number("end"), *_bounds(row))
             )
@@ -230,7 +235,7 @@ def _bounds(row: Row) -> tuple[float | None, float | None]:
 
 
 def _named_after(table: Path, survey: Survey) -> Recording:
-    with _blame(table, None):
+    with blame(table, None):
         if (sound := survey.locator.beside(table)) is None:
             raise InputError(
                 "no sound file has the name that this table's name begins with, "
@@ -240,7 +245,7 @@ def _named_after(table: Path, survey: Survey) -> Recording:
 
 
 @contextmanager
-def _blame(table: Path, line: int | None) -> Iterator[None]:
+def blame(table: Path, line: int | None) -> Iterator[None]:
     """Put the table and line in front of an error that doesn't have them."""
     try:
         yield

@@ -11,10 +11,12 @@ from fsconv.data.omissions import Omission
 from fsconv.data.progress import listing
 from fsconv.data.selection import NOT_SELECTED, Selection
 from fsconv.fields.sound.annotations import has_times, is_prediction, labels_in, read_labels, reader_for
+from fsconv.fields.sound.review import is_review, read_review
 from fsconv.fields.sound.sound import READABLE, SUFFIXES, UNREADABLE, UNREADABLE_CAUSE
 from fsconv.fields.sound.survey import OVERRUN, Recording, Survey
 
 TABLES = (".txt", ".tsv", ".csv")
+OURS = "predict wrote it; to learn from it, name it among the inputs"
 MAX_ERRORS = 10  # bad files named at once
 
 
@@ -40,8 +42,12 @@ def read_survey(
     table_folders = {path.parent for path in paths if path.is_file()}
     survey = Survey(lambda: sounds or find_files(table_folders, SUFFIXES), class_names or Selection())
 
+    reviews = list(filter(is_review, texts))
+    texts = [path for path in texts if path not in reviews]
     survey.tables = _tables(paths, texts, survey)
-    folders = {} if survey.tables else _class_folders(paths, quiet, texts, label_column)
+    folders = {}
+    if not survey.tables and (sounds or not reviews):
+        folders = _class_folders([path for path in paths if path not in reviews], quiet, texts, label_column)
     errors: list[InputError] = []
     for table in survey.tables:
         try:
@@ -55,15 +61,21 @@ def read_survey(
             errors.append(error)
     if errors:
         raise errors[0] if len(errors) == 1 else InputError(listing(errors, MAX_ERRORS, "; "))
-    if not any(recording.calls for recording in survey.recordings.values()):
-        survey.classes.check()
-        raise InputError("no calls are marked, or none of the marks has a label", paths[0])
 
     _note_clip_folders(survey, folders)
     for recording in survey.recordings.values():
         is_quiet = recording.quiet_seconds >= recording.sound.seconds - OVERRUN and not recording.calls
         recording.complete = annotated or is_quiet
         survey.omissions += _unused_marks(recording)
+    for review in reviews:  # only now, since --annotated must not make a reviewed file complete
+        if review in paths or review.parent in paths:
+            read_review(review, survey)
+            survey.tables.append(review)
+        else:
+            survey.omissions.append(Omission(review, OURS))
+    if not any(recording.calls for recording in survey.recordings.values()):
+        survey.classes.check()
+        raise InputError("no calls are marked, or none of the marks has a label", paths[0])
     for path in dict.fromkeys([*sounds, *find_files(background, UNREADABLE)]):
         if path.resolve() not in survey.recordings:
             cause = UNREADABLE_CAUSE if suffix(path) in UNREADABLE else "no table mentions it"
@@ -85,8 +97,7 @@ def _tables(paths: Sequence[Path], texts: Sequence[Path], survey: Survey) -> lis
         unread = "it is not named labels.csv, and is neither a Raven table nor Audacity labels"
         _refuse_garbled([path for path in readers if not readers[path]], bool(chosen), survey)
     for path in sorted(set(texts) - set(chosen)):
-        ours = "predict wrote it; to learn from it, name it among the inputs"
-        survey.omissions.append(Omission(path, ours if path in predictions else unread))
+        survey.omissions.append(Omission(path, OURS if path in predictions else unread))
     return chosen
 
 

@@ -19,7 +19,13 @@ from fsconv.fields.sound.layouts import read_survey
 from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import SoundPreset
 from fsconv.fields.sound.scanner import ScannedFile, SoundScanner
-from fsconv.fields.sound.segments import add_background, add_calls, link_recordings, refuse_two_labels
+from fsconv.fields.sound.segments import (
+    add_background,
+    add_calls,
+    add_hard_background,
+    link_recordings,
+    refuse_two_labels,
+)
 from fsconv.fields.sound.sound import SUFFIXES
 from fsconv.fields.sound.spectrogram import BAND_TOPS, Image, Spectrogram
 from fsconv.fields.sound.survey import Recording
@@ -40,9 +46,12 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         survey = read_survey(paths, preset.label_column, preset.annotated, background, data.class_names)
         data.tables += survey.tables
         data.omissions += survey.omissions + files_of_other_kinds(background, SUFFIXES, used=())
-        self.recordings = [each for each in survey.recordings.values() if each.calls or each.complete]
+        self.recordings = [
+            each for each in survey.recordings.values() if each.calls or each.complete or each.rejected
+        ]
         complete = [recording for recording in self.recordings if recording.complete]
-        self.detector = bool(complete)
+        reviewed = [recording for recording in self.recordings if recording.rejected]
+        self.detector = bool(complete or reviewed)
         data.output = "multilabel" if self.detector else "softmax"
         if not self.detector:
             preset.refuse_detections()
@@ -51,12 +60,16 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         self.expansion = statistics.mode(each.sound.expansion for each in self.recordings if each.calls)
         band = preset.band or self._covering_band()
         self.spectrogram = replace(self.default_spectrogram.with_band(*band), expansion=self.expansion)
+        if self.earlier:
+            self.spectrogram = self.earlier.spectrogram
         self.windowing = preset.windowing_at(self.spectrogram.frame_seconds)
         self._write_notes()
         add_calls(data, self.recordings, self._cutter, self.detector)
-        if self.detector:
+        if complete:
             add_background(data, complete, self._cutter)
-        else:
+        if reviewed:
+            add_hard_background(data, reviewed, self._cutter)
+        if not self.detector:
             leave_out_conflicts(data, within_files=False)  # two short calls may get the same window
         preset.given_thresholds(
             sorted({label for each in data.segments for label in each.labels})
@@ -69,9 +82,12 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
     def _covering_band(self) -> tuple[float, float]:
         """From 0 Hz to a tenth above the highest call; the preset's own band for calls with no frequency."""
         tops = []
+        only_detected = all(call.detected for recording in self.recordings for call in recording.calls)
         for recording in self.recordings:
             scale = recording.sound.expansion / self.expansion  # from the file's Hz to the model's
             for call in recording.calls:
+                if call.detected and not only_detected:
+                    continue  # it has no frequencies, and was found in the band of the other calls
                 top = 1.1 * scale * call.high if call.high else self.default_spectrogram.band[1]
                 tops.append(min(top, scale * recording.sound.rate / 2))
         return 0.0, float(np.clip(max(tops), *BAND_TOPS))

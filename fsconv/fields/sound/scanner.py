@@ -17,6 +17,7 @@ from fsconv.fields.interfaces import Findings, Row, Scanner, Tagged, Tally
 from fsconv.fields.sound.detection import Event, merge_windows
 from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import THRESHOLD, SoundPreset, Windowing
+from fsconv.fields.sound.review import write_review
 from fsconv.fields.sound.sound import SUFFIXES, Sound
 from fsconv.fields.sound.spectrogram import DAMAGED, Image
 from fsconv.fields.sound.windows import picked, pieces, sliding
@@ -54,6 +55,8 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
             raise InputError("Raven opens selection tables that end in .txt; name --out so", self.out)
         if not self.fit.detector:
             self.preset.refuse_detections()
+        if self.clips and self.format == "files":
+            raise InputError("--clips needs events: a detector, and a --format other than files")
         self.preset.given_thresholds(self.classes)  # refuses bad ones before the scan
         if self.format == "files":
             return ("path", "label", "score", "status", *(f"score_{name}" for name in self.classes))
@@ -98,6 +101,7 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
                 "about": [scanned.status, scanned.sound.seconds, scanned.searched_seconds],
                 "counts": dict(Counter(event.label for event in events)),
                 "inaudible": list(compress(self.classes, scanned.inaudible)),
+                "events": events if self.clips else [],
             }
         yield from scanned.omissions
 
@@ -113,6 +117,10 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
                 for name in self.classes
             )
             yield str(path), status, seconds, searched, *counts
+
+    def write_clips(self, folder: Path, findings: Findings) -> None:
+        found = [(path, [Event(*event) for event in own["events"]]) for path, own in findings if own]
+        write_review(folder, [(path, events) for path, events in found if events], self.fit.spectrogram)
 
 
 class ScannedFile:

@@ -61,7 +61,8 @@ def _add(data: Dataset, recording: Recording, array: np.ndarray, cut: Cut) -> Se
     else:
         name = f"{path} {call.start:g}-{call.end:g} s" if call.timed else str(path)
         labels = sorted({call.label}.union(*cut.labels or ()))
-    columns = (call or recording.calls[0]).columns if recording.calls else {}
+    mark = call or next(iter(recording.calls or recording.rejected), None)
+    columns = mark.columns if mark else {}
     cut = replace(cut, expansion=recording.sound.expansion)
     return data.add(array, labels, name=name, group=recording.group, path=path, columns=columns, info=cut)
 
@@ -96,6 +97,23 @@ def add_background(data: Dataset, recordings: Sequence[Recording], cutter_for: C
     if quiet := [recording.sound.path for recording in sources if not recording.calls]:
         described.append(f"all of {counted(len(quiet), 'file')} with no calls ({listing(quiet)})")
     data.notes.append(f"Background: {taken} windows, drawn from {' and from '.join(described)}.")
+
+
+def add_hard_background(data: Dataset, recordings: Sequence[Recording], cutter_for: CutterFactory) -> None:
+    """Add the detections that a review found to be wrong. Unlike other background, they are not sampled."""
+    taken = 0
+    for recording in progress(recordings, "wrong detections", unit="file"):
+        unused = 0
+        for array, cut in cutter_for(recording).hard_background():
+            if cut.starts and array.any():
+                _add(data, recording, array, cut)
+                taken += len(cut.starts)
+            else:
+                unused += 1
+        if unused:
+            cause = "marked wrong, but silent, or too near a call or an unjudged detection to be background"
+            data.omissions.append(Omission(recording.sound.path, cause, records=unused))
+    data.notes.append(f"Hard background: {counted(taken, 'window')} of detections that were marked wrong.")
 
 
 def link_recordings(data: Dataset, recordings: Sequence[Recording], rate: int) -> None:

@@ -28,6 +28,7 @@ class Call:
     high: float | None = field(default=None, compare=False)
     timed: bool = field(default=True, compare=False)  # False: somewhere in the file
     columns: Mapping[str, str] = field(default_factory=dict, compare=False)
+    detected: bool = field(default=False, compare=False)  # the times are an event's, and overhang the call
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     complete: bool = False  # every call is marked, so the rest is background
     unusable: list[Call] = field(default_factory=list)  # marks that are neither a call nor background
+    rejected: list[Call] = field(default_factory=list)  # detections that a review found to be wrong
     unselected: set[Call] = field(default_factory=set)  # marks whose label --classes leaves out
     quiet: list[tuple[float, float]] = field(default_factory=list)  # (start, end), marked as holding no call
     clip_folder: Path | None = None  # a folder within its class's, taken to hold clips of one recording
@@ -50,6 +52,17 @@ class Recording:
             reach = max(reach, end)
         return total
 
+    def check_times(self, call: Call) -> bool:
+        """Refuse impossible times. Returns whether the call lies in the part that a damaged file has lost."""
+        sound = self.sound
+        if call.start < 0 or call.end < call.start:
+            raise InputError(f"the times {call.start:g} to {call.end:g} s must run forward from 0 or later")
+        is_past_end = call.start > sound.seconds or call.end > sound.seconds + OVERRUN
+        if is_past_end and not sound.lost_end:
+            times = f"{call.start:g} to {call.end:g} s"
+            raise InputError(f"{times} runs past the end of {sound.path} ({sound.seconds:g} s)")
+        return is_past_end
+
     @property
     def can_judge(self) -> bool:
         """Whether a class is known to be absent wherever it is not marked."""
@@ -59,7 +72,8 @@ class Recording:
         """Which spans (N, 2) touch a call of the class, and which are known to hold none: two masks (N,)."""
         on_call = touching(spans, spans_of(self.calls, label))
         in_doubt = on_call | touching(spans, spans_of(self.unusable))
-        return on_call, ~in_doubt & self.can_judge
+        is_judged = self.can_judge | touching(spans, spans_of(self.rejected, label))
+        return on_call, is_judged & ~in_doubt
 
 
 def spans_of(calls: Sequence[Call], label: str | None = None) -> np.ndarray:
@@ -99,12 +113,7 @@ class Survey:
     def mark(self, recording: Recording, call: Call) -> None:
         """Add a call, once: Raven lists a selection again for each view and channel."""
         sound = recording.sound
-        if call.start < 0 or call.end < call.start:
-            raise InputError(f"the times {call.start:g} to {call.end:g} s must run forward from 0 or later")
-        is_past_end = call.start > sound.seconds or call.end > sound.seconds + OVERRUN
-        if is_past_end and not sound.lost_end:
-            times = f"{call.start:g} to {call.end:g} s"
-            raise InputError(f"{times} runs past the end of {sound.path} ({sound.seconds:g} s)")
+        is_past_end = recording.check_times(call)
         label = call.label
         if not same_class(label, NO_CALL):
             call = replace(call, label=self.classes.of(label) or "")

@@ -79,6 +79,7 @@ class Cutter:
         self.calls = sorted(recording.calls, key=lambda call: (call.start, call.end, call.label))
         self.spans = np.array([self._span(call) for call in self.calls], int).reshape(-1, 2)
         self.unusable = [self._span(call) for call in recording.unusable]
+        self.rejected = sorted({self._span(call) for call in recording.rejected})
         self.latest = np.maximum.accumulate(self.spans[:, 1])  # end of any call so far
         self.jitter = self.window // 8  # for detection, where a window's labels must hold wherever it moves
 
@@ -105,10 +106,10 @@ class Cutter:
         reach = self.window - 2 * self.jitter
         whole_file = next((call for call in self.calls if not call.timed), None)
         for call, (start, stop) in zip(self.calls, self.spans.tolist(), strict=True):
-            if call.timed:
-                start, stop = start - reach, stop + reach
-            elif call is not whole_file:
+            if not call.timed and call is not whole_file:
                 continue  # the same windows, which carry this label already
+            if call.timed and not call.detected:
+                start, stop = start - reach, stop + reach
             for left, array in pieces(self.image, start, stop, self.window):
                 starts = self._starts(call, array)
                 found = [self._classes(left + at) for at in starts]
@@ -133,9 +134,16 @@ class Cutter:
         touched = frozenset(self.calls[first + at].label for at in np.flatnonzero(near))
         return sure, touched - sure
 
-    def _free_starts(self) -> np.ndarray:
-        """The first frames of the half-overlapping windows that touch no mark, even when jittered."""
-        starts = np.array(sliding(self.image.frames, self.window))
+    def hard_background(self) -> Iterator[tuple[np.ndarray, Cut]]:
+        """A segment for each wrong detection, of all its windows that touch no mark. It may have none."""
+        for start, stop in self.rejected:
+            for left, array in pieces(self.image, start, stop, self.window):
+                starts = (self._free_starts(left, left + array.shape[1]) - left).tolist()
+                yield array, Cut(starts, self.jitter, None, [frozenset()] * len(starts))
+
+    def _free_starts(self, start: int, stop: int) -> np.ndarray:
+        """The first frames of the windows in start..stop that touch no mark, even when jittered."""
+        starts = start + np.array(sliding(stop - start, self.window))
         free = np.ones(len(starts), bool)
         for begin, end in [*self.spans, *self.unusable]:
             first, last = np.searchsorted(starts, [begin - self.window - self.jitter + 1, end + self.jitter])
@@ -147,7 +155,7 @@ class Cutter:
 
         Half are the loudest of their block: most of a night is quiet, and the rest causes false detections.
         """
-        if not len(starts := self._free_starts()):
+        if not len(starts := self._free_starts(0, self.image.frames)):
             return
         groups = np.split(starts, np.flatnonzero(np.diff(starts // BLOCK)) + 1)
         groups = _spread(groups, blocks)
