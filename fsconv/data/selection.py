@@ -1,6 +1,6 @@
 """`--classes`: which labels are kept, merged into one class, or ignored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,6 +24,7 @@ class Selection(ClassNames):
     def __init__(self, entries: Sequence[str] = ()) -> None:
         super().__init__()
         self.unlabelled: str | None = None  # the class of a table that has no labels
+        self.named_tables: list[Path] = []  # those that were given that class
         self._rules: list[tuple[str, str | None]] = []  # a pattern, and its class unless it keeps its name
         self._targets: dict[str, str | None] = {}  # of each label that was read; None if no entry matches
         for entry in entries:
@@ -88,11 +89,12 @@ class Selection(ClassNames):
 
     def named(self, rows: list[Row], column: str) -> list[Row]:
         """The rows, each with the class of tables that have no labels if none has a label in `column`."""
-        if self.unlabelled is None or any(row.get(column) for row in rows):
+        if self.unlabelled is None or not rows or any(row.get(column) for row in rows):
             return rows
-        for key in rows[0].cells if rows else ():
+        for key in rows[0].cells:
             if len({same_class(row.get(key), self.unlabelled) for row in rows}) > 1:
                 raise rows[0].error(f"the column {key!r} seems to hold the labels; rename it to label")
+        self.named_tables.append(rows[0].path)
         return [replace(row, cells={**row.cells, column: self.unlabelled}) for row in rows]
 
     def check(self) -> None:
@@ -102,9 +104,12 @@ class Selection(ClassNames):
                 found = listing(sorted(self._targets), 50) or "none"
                 raise InputError(f"--classes names {pattern!r}, which no label matches; found: {found}")
 
-    def left_out(self) -> list[str]:
-        """The labels that were read and stand for no class."""
-        return sorted(name for name, target in self._targets.items() if not target)
+    def notes(self) -> Iterator[str]:
+        """Once all is read: the labels that stand for no class, and the tables that had no labels."""
+        if left_out := sorted(name for name, target in self._targets.items() if not target):
+            yield f"Not among --classes: {listing(left_out, 50)}."
+        if self.named_tables:
+            yield f"With no labels, and so taken as {self.unlabelled}: {listing(self.named_tables, 10)}."
 
 
 def _has_wildcard(pattern: str) -> bool:

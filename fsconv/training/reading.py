@@ -10,7 +10,7 @@ from fsconv.data.files import Paths, as_paths
 from fsconv.data.groups import regroup
 from fsconv.data.labels import check_classes
 from fsconv.data.omissions import files_of_other_kinds
-from fsconv.data.progress import counted, listing, say, shortened
+from fsconv.data.progress import counted, say, shortened
 from fsconv.data.selection import Selection
 from fsconv.fields.interfaces import Reader
 from fsconv.fields.preset import Preset
@@ -38,8 +38,7 @@ def read(
     data.class_names = Selection(run.classes)
     reader.read(preset, paths)
     data.class_names.check()
-    if unselected := data.class_names.left_out():
-        data.notes.append(f"Not among --classes: {listing(unselected, 50)}.")
+    data.notes += data.class_names.notes()
     used = {*data.tables, *(segment.path for segment in data.segments if segment.path)}
     data.omissions += files_of_other_kinds(paths, parts_of(preset).scanner.suffixes, used)
     if not data.segments:

@@ -71,7 +71,8 @@ def test_other_species_are_background_and_ignored_marks_are_not(tmp_path):
 def test_a_table_without_labels_gets_the_one_class(tmp_path, name, text):
     noise(tmp_path / "a.wav", 0)
     (tmp_path / name).write_text(text)
-    assert counts(reading(tmp_path, "birdsong", ("owl",), annotated=True)) == {"owl": 1}
+    data = reading(tmp_path, "birdsong", ("owl",), annotated=True)
+    assert counts(data) == {"owl": 1} and f"taken as owl: {tmp_path / name}." in " ".join(data.notes)
 
 
 def test_labels_in_an_unknown_column_are_not_overwritten(tmp_path):

@@ -131,6 +131,17 @@ def test_only_the_judged_stretches_of_a_reviewed_file_are_learnt(marked, tmp_pat
     assert [omission.records for omission in data.omissions] == [1, 1]
 
 
+def test_wrong_rows_never_become_calls_however_the_table_is_saved(marked, tmp_path):
+    table = reviewed(tmp_path, ("wrong", "rising", 2.2, 2.8))
+    text = table.read_text()
+    table.write_text("Checked in May\n\n" + text.replace(",", ";").replace("2.", "2,"))
+    night = read_survey([marked, table]).recordings[tmp_path / "night.wav"]
+    assert not night.calls and [(call.start, call.end) for call in night.rejected] == [(2.2, 2.8)]
+    table.write_text(text.replace("path", "file"))
+    with pytest.raises(InputError, match="denies the label"):
+        read_survey([marked, table])
+
+
 def test_a_review_adds_to_class_folders(tmp_path):
     write_sound(tmp_path / "data/owl/a.wav", ["rising"], 0)
     table = reviewed(tmp_path, ("wrong", "owl", 2.2, 2.8))

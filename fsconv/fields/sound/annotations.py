@@ -48,8 +48,8 @@ RAVEN_NUMBERS = {"File Offset (s)": ("file offset",), **BOUNDS, **KHZ_BOUNDS}
 # These match a `column_key`, or a cell.
 _PLACE_COLUMN = re.compile(r"start|begin|onset|offset|stop|\bend|^(from|to|t ?\d|t|time( m?s.*)?|seconds?)$")
 _NUMERIC = re.compile(r"\d[\d.,:]*")
-_VERDICT_COLUMN = re.compile(r"(is )?(present|presence|detected|correct|valid|verified|confirmed)")
-_DENIAL = re.compile(r"0([.,]0+)?|-1|no?|f(alse)?|absent", re.IGNORECASE)
+_VERDICT_COLUMN = re.compile(r"(is )?(present|presence|detected|correct|valid|verified|confirmed|verdict)")
+_DENIAL = re.compile(r"0([.,]0+)?|-1|no?|f(alse)?|absent|wrong|incorrect", re.IGNORECASE)
 _ABSENCE_COLUMN = re.compile(r"(is )?(absent|absence|rejected|false positive)")
 _ASSENT = re.compile(r"1([.,]0+)?|y(es)?|t(rue)?|x", re.IGNORECASE)
 
@@ -73,18 +73,13 @@ def has_times(path: Path) -> bool:
 
 def is_prediction(path: Path) -> bool:
     """Whether `predict` wrote this table. Raven may since have saved it with other columns too."""
-    columns = header_of(path)
+    header = _head(path).lstrip().partition("\n")[0]
+    columns = [column_key(name) for name in re.split("[\t,;]", header)]
     return (
         {"begin path", "file offset s", "label", "score"} <= set(columns)
         or columns[:5] == ["path", "start", "end", "label", "score"]
         or columns[:4] == ["path", "label", "score", "status"]
     )
-
-
-def header_of(path: Path) -> list[str]:
-    """The `column_key` of each name in a file's first line."""
-    header = _head(path).lstrip().partition("\n")[0]
-    return [column_key(name) for name in re.split("[\t,;]", header)]
 
 
 def _head(path: Path) -> str:

@@ -16,7 +16,7 @@ from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
 from fsconv.data.receipts import REVIEW_TABLE
 from fsconv.data.table import Row, read_table, unguarded, with_decimal_marks, write_table
-from fsconv.fields.sound.annotations import blame, header_of
+from fsconv.fields.sound.annotations import blame
 from fsconv.fields.sound.detection import Event
 from fsconv.fields.sound.sound import Sound
 from fsconv.fields.sound.spectrogram import STEPS_PER_DB, Image, Spectrogram
@@ -82,7 +82,12 @@ def _draw(path: Path, image: Image, first: int, stop: int, event: Event) -> None
 
 
 def is_review(path: Path) -> bool:
-    return set(COLUMNS) <= set(header_of(path))
+    """Whether the file is a table with the columns of a review."""
+    try:
+        next(read_table(path, dict.fromkeys(COLUMNS, ())), None)
+    except InputError:
+        return False
+    return True
 
 
 def read_review(path: Path, survey: Survey) -> None:

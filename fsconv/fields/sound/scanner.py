@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -41,7 +42,10 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
     @cached_property
     def thresholds(self) -> np.ndarray:
         """(classes,): what the options say, or else what `train` chose."""
-        by_class = self.fit.thresholds | self.preset.given_thresholds(self.classes)
+        preset = self.preset
+        if "threshold" in self.given and "class_threshold" not in self.given:
+            preset = replace(preset, class_threshold=())  # the one that `train` was given
+        by_class = self.fit.thresholds | preset.given_thresholds(self.classes)
         return np.array([by_class.get(name, THRESHOLD) for name in self.classes])
 
     @property
