@@ -19,6 +19,7 @@ TABLES = {
     "other-shapes": "layers:other_shapes",
     "bfloat16": "layers:bfloat16",
     "few-holes": "layers:few_holes",
+    "dense-engine": "dense_engine:boxes",
     "depthwise": "layers:depthwise",
     "depthwise-training": "layers:depthwise_training",
     "winograd-engine": "winograd_engine:box_beside_ncnn",
