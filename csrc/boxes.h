@@ -132,8 +132,12 @@ class ReceptiveField {
   Box new_inputs(const Box& slab) const {
     Box inputs = slab;
     for (int i = 0; i < 3; ++i) {
-      const Index length = std::min(input_size_[i], slab[i + 1].size() * stride_[i]);
-      const Index first = slab[i + 1].begin * stride_[i] + furthest_[i];
+      auto in_inputs = [&](Index outputs) {
+        return transposed_ ? outputs / stride_[i] : outputs * stride_[i];
+      };
+      const Index length = std::min(input_size_[i], in_inputs(slab[i + 1].size()));
+      const Index first = transposed_ ? in_inputs(slab[i + 1].begin + furthest_[i])
+                                      : in_inputs(slab[i + 1].begin) + furthest_[i];
       const Index begin = std::clamp<Index>(first, 0, input_size_[i] - length);
       inputs[i + 1] = {begin, begin + length};
     }

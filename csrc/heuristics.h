@@ -74,11 +74,11 @@ constexpr double kStartStrip = 150;  // to start on a strip of depthwise tiles
 constexpr double kStageVector = 5;   // to move a vector of groups into a plane, or out of a tile
 
 // Model 3 counts in multiply-adds of one line of channels, for each output pixel and channel.
-constexpr double kSparseFma = 1.2;     // which loads a line
-constexpr double kListNonZero = 4.0;   // to list one pooled value
-constexpr double kSparseStore = 0.04;  // to add the sums of a tile to memory
-constexpr double kDenseFma = 0.85;     // under 1, since the GEMM skips the padding
-constexpr double kUnpool = 2.5;        // to write out the whole gradient first
+constexpr double kSparseFma = kLanes == 16 ? 1.4 : 1.2;  // which loads a line
+constexpr double kListNonZero = 4.0;                     // to list one pooled value
+constexpr double kSparseStore = 0.04;                    // to add the sums of a tile to memory
+constexpr double kDenseFma = 0.85;                       // under 1, since the GEMM skips the padding
+constexpr double kUnpool = 2.5;                          // to write out the whole gradient first
 
 }  // namespace cost
 
@@ -314,13 +314,22 @@ double sampled_density(const PooledGradient& source) {
   return static_cast<double>(passed) / sample.elements();
 }
 
-bool is_sparse_profitable(const SparseBackward& problem, const SparseTasks& tasks) {
+// The share of the implicit GEMM's cost that is left where the Winograd kernel runs the dense passes.
+double dense_share(const SparseBackward& problem, const Geometry& geometry) {
+  View full_grad = problem.source.grad;  // only its sizes count
+  for (int i = 0; i < 3; ++i) full_grad.size[kDepth + i] *= problem.source.pool[i];
+  const WeightGradient like_both_passes{problem.x, full_grad, problem.weight, {}};
+  return cheapest_cover(DensePass(like_both_passes), geometry).share;
+}
+
+bool is_sparse_profitable(const SparseBackward& problem, const Geometry& geometry, const SparseTasks& tasks) {
   const double lines = tasks.lines * tasks.taps;  // that one non-zero scales
   const double per_window =
       cost::kSparseFma * sampled_density(problem.source) * lines + cost::kListNonZero * tasks.line_parts;
   const double sparse = per_window / product(problem.source.pool) + cost::kSparseStore * lines;
-  const double dense =
-      cost::kDenseFma * problem.weight.size[kIn] / kLineChannels * tasks.taps + cost::kUnpool;
+  const double dense = cost::kDenseFma * dense_share(problem, geometry) * problem.weight.size[kIn] /
+                           kLineChannels * tasks.taps +
+                       cost::kUnpool;
   // The dense kernels keep every thread busy; this one may have fewer tasks than threads.
   return sparse * tasks.threads / std::min<Index>(tasks.threads, tasks.count()) < dense;
 }
@@ -334,7 +343,7 @@ KernelChoice winograd_or(const KernelChoice& gemm, const DensePass& pass, const 
   if (options.forced == Kernel::winograd) {
     cover = cover_with_fewest_products(pass, geometry);
   } else if (!options.forced && gemm.kernel == Kernel::gemm) {
-    cover = profitable_cover(pass, geometry);
+    cover = cheapest_cover(pass, geometry).cover;
   }
   if (!cover) return gemm;
   const KernelChoice tile = with_gemm_tile(Kernel::gemm, pass.weight);
@@ -366,7 +375,7 @@ std::optional<KernelChoice> choose_sparse(const SparseBackward& problem, const G
   if (!can_run_sparse(problem, geometry)) return std::nullopt;
   const SparseTasks tasks(problem, options.threads);
   const bool is_wanted =
-      options.forced ? options.forced == Kernel::sparse : is_sparse_profitable(problem, tasks);
+      options.forced ? options.forced == Kernel::sparse : is_sparse_profitable(problem, geometry, tasks);
   if (!is_wanted) return std::nullopt;
   return KernelChoice{Kernel::sparse, balanced_size(tasks.taps, kMaxSparseRows), kLineVectors};
 }

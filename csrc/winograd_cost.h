@@ -8,6 +8,7 @@
 #include "boxes.h"
 #include "copy.h"
 #include "panel_cache.h"
+#include "phases.h"
 #include "runtime.h"
 #include "simd.h"
 #include "staging.h"
@@ -18,11 +19,13 @@ FSCONV_TARGET_BEGIN
 
 // What each step costs, in vector multiply-adds of a full tile. A vector is one of channels.
 struct StepCosts {
+  double tap_start;  // for a tile to start on a tap or a term, for each of its sums
   // The implicit GEMM:
   double output;      // to finish a vector of the output, or to pack one of its gradient
   double tap_weight;  // to pack a vector of weights, or to unpack one of their gradient
   // The Winograd kernel:
-  double product;        // one multiply-add
+  double product;        // one multiply-add of a live term
+  double dead_product;   // one of a term that reads only padding, which a tile cannot always skip
   double stencil_pixel;  // to read a vector of one pixel of a stencil
   double plane;          // to write a vector of a plane
   double point;          // to take a vector at one point through its transform
@@ -32,9 +35,9 @@ struct StepCosts {
 };
 
 // Fitted to timings of random layers on two cores, with AVX-512 and AVX2 together.
-constexpr StepCosts kConvolutionCosts{11, 70, 1.07, 1.7, 2.8, 15, 29, 62, 9000, 50000};
-constexpr StepCosts kFrozenCosts{10, 25, 1.06, 1.5, 3.8, 14, 32, 15, 4600, 30000};
-constexpr StepCosts kWeightGradientCosts{25, 38, 1.16, 0.3, 5.4, 14, 28, 45, 250, 40000};
+constexpr StepCosts kConvolutionCosts{3, 14, 76, 1.05, 0.1, 3.4, 1.2, 19, 27, 54, 6000, 110000};
+constexpr StepCosts kFrozenCosts{4, 6, 28, 1.02, 0.05, 2.4, 4.1, 18, 27, 10, 6000, 30000};
+constexpr StepCosts kWeightGradientCosts{4, 10, 28, 1.08, 0.15, 1.9, 2.6, 12, 30, 43, 550, 70000};
 
 // Any of the three passes, as the model sees it.
 struct DensePass {
@@ -64,21 +67,71 @@ struct DensePass {
   }  // of one tap
 };
 
-// The cost of one group. The implicit GEMM computes the products of the live taps alone.
-double direct_cost(const DensePass& pass, const Geometry& geometry) {
+// The products that the implicit GEMM computes for one pair of channels: those of the live taps.
+double live_products(const DensePass& pass, const Geometry& geometry) {
   double products = 0;
   for (const Triple& tap : geometry.offsets) {
-    const Triple offset = input_offset(tap, pass.transposed);
     double pixels = pass.out.size[kBatch];
     for (int i = 0; i < 3; ++i) {
-      const Range outputs{0, pass.out.spatial_size()[i] * pass.pool[i]};
-      pixels *= overlap(outputs, {-offset[i], pass.x.spatial_size()[i] - offset[i]}).size();
+      Index coarse = pass.out.spatial_size()[i] * pass.pool[i], fine = pass.x.spatial_size()[i];
+      if (pass.transposed) std::swap(coarse, fine);
+      pixels *=
+          overlap({0, coarse}, indices_in_phase({-tap[i], fine - tap[i]}, 0, geometry.stride[i])).size();
     }
     products += pixels;
   }
+  return products;
+}
+
+// The cost of one group.
+double direct_cost(const DensePass& pass, const Geometry& geometry, double products) {
   const double packing = pass.costs.tap_weight * geometry.offsets.size();
   const double outputs = static_cast<double>(pass.out.pixels()) * product(pass.pool) * pass.out_vectors();
-  return (products + packing) * pass.weight_vectors() + pass.costs.output * outputs;
+  const double starts = pass.costs.tap_start * products * pass.out_vectors();
+  return (products + packing) * pass.weight_vectors() + starts + pass.costs.output * outputs;
+}
+
+// The work of the input's transform, for each patch and vector.
+struct PlaneWork {
+  double planes = 0, stencil_pixels = 0;
+};
+
+// A plane reaches beyond its slab as far as the terms of its family lie apart.
+PlaneWork plane_work(const WinogradCover& cover, const PatchGrid& grid) {
+  constexpr Index kTypicalSlabPatches = 128;
+  struct Spread {
+    Triple least, most;
+    int terms = 0;
+  };
+  std::vector<Spread> spreads(cover.families.size());
+  for (const WinogradTerm& term : cover.terms) {
+    Spread& spread = spreads[term.family];
+    if (spread.terms++ == 0) spread.least = spread.most = term.shift;
+    for (int i = 0; i < 3; ++i) {
+      spread.least[i] = std::min(spread.least[i], term.shift[i]);
+      spread.most[i] = std::max(spread.most[i], term.shift[i]);
+    }
+  }
+
+  const Box slab =
+      grid.patches_of(BoxPartition(grid.units(), kTypicalSlabPatches / grid.patches_in_unit())[0]);
+  PlaneWork work;
+  for (size_t family = 0; family < spreads.size(); ++family) {
+    const Spread& spread = spreads[family];
+    double slabs = 1;
+    for (int i = 0; i < 3; ++i)
+      slabs *= 1 + static_cast<double>(spread.most[i] - spread.least[i]) / slab[i + 1].size();
+    slabs = std::min<double>(slabs, spread.terms);  // terms that lie far apart each get a plane
+    work.planes += slabs;
+    work.stencil_pixels += slabs * cover.families[family].pixels();
+  }
+  return work;
+}
+
+// The part of the cost that does not grow with the maps.
+double setup_cost(const DensePass& pass, const WinogradCover& cover) {
+  const double per_term = pass.costs.term_weight * pass.weight_vectors() + pass.costs.term;
+  return pass.costs.start + cover.terms.size() * per_term;
 }
 
 // The cost of one group. The count stops once it has reached `limit`.
@@ -89,18 +142,21 @@ double winograd_cost(const DensePass& pass, const WinogradCover& cover, double l
   if (grid.patches_in_unit() > kMaxUnitPatches) return limit;
 
   const StepCosts& costs = pass.costs;
-  double stencil_pixels = 0, points = 0;
-  for (const Stencil& family : cover.families) stencil_pixels += family.pixels();
-  for (const Point& point : cover.points) points += point.terms.size() > 0;
-  const double planes = costs.stencil_pixel * stencil_pixels + costs.plane * cover.families.size();
-  const double per_patch =
-      planes * pass.in_vectors() + points * (costs.point * pass.out_vectors() + costs.point_patch);
-  const double per_term = costs.term_weight * pass.weight_vectors() + costs.term;
   const double patches = volume(grid.patches_of(box_of(grid.units())));
-  double cost = costs.start + patches * per_patch + cover.terms.size() * per_term;
+  const PlaneWork work = plane_work(cover, grid);
+  double points = 0;
+  for (const Point& point : cover.points) points += point.terms.size() > 0;
+  const double inputs =
+      (costs.stencil_pixel * work.stencil_pixels + costs.plane * work.planes) * pass.in_vectors();
+  const double outputs = points * (costs.point * pass.out_vectors() + costs.point_patch);
+  const double if_all_dead = costs.dead_product * pass.weight_vectors() * cover.terms.size();
+  double cost = setup_cost(pass, cover) + patches * (inputs + outputs + if_all_dead);
+
+  const double extra_if_live =
+      (costs.product - costs.dead_product) * pass.weight_vectors() + costs.tap_start * pass.out_vectors();
   for (const WinogradTerm& term : cover.terms) {
     if (cost >= limit) break;
-    cost += costs.product * pass.weight_vectors() * volume(grid.live(term));
+    cost += extra_if_live * volume(grid.live(term));
   }
   return cost;
 }
@@ -118,20 +174,29 @@ const WinogradCover* cover_with_fewest_products(const DensePass& pass, const Geo
   return nullptr;
 }
 
-// The cheapest cover, or null if none is clearly cheaper than the implicit GEMM.
-const WinogradCover* profitable_cover(const DensePass& pass, const Geometry& geometry) {
+struct CoverEstimate {
+  const WinogradCover* cover = nullptr;  // null if none is clearly cheaper than the implicit GEMM
+  double share = 1;                      // of that one's cost
+};
+
+CoverEstimate cheapest_cover(const DensePass& pass, const Geometry& geometry) {
   constexpr Index kMinChannels = 16;
-  constexpr double kMargin = 0.92;  // for the model's own error
-  if (std::min(pass.weight.size[kIn], pass.weight.size[kChannel]) < kMinChannels) return nullptr;
-  double least_cost = kMargin * direct_cost(pass, geometry);
-  if (least_cost < 8 * pass.costs.start) return nullptr;  // not worth the search
-  const WinogradCover* best = nullptr;
+  constexpr double kMargin = 0.9;  // for the model's own error
+  if (std::min(pass.weight.size[kIn], pass.weight.size[kChannel]) < kMinChannels) return {};
+  const double products = live_products(pass, geometry);
+  const double direct = direct_cost(pass, geometry, products);
+  if (direct < 8 * pass.costs.start) return {};  // not worth the search
+  double least_cost = kMargin * direct;
+  CoverEstimate best;
   for (const WinogradCover& cover : winograd_covers(geometry, pass.transposed)) {
-    if (!is_accurate(pass, cover)) continue;
+    // A quick lower bound spares most covers the full count, which would show in a small layer.
+    const double least_products = products * cover.terms_per_position() / geometry.offsets.size();
+    const double lower_bound = setup_cost(pass, cover) + least_products * pass.weight_vectors();
+    if (lower_bound >= least_cost || !is_accurate(pass, cover)) continue;
     const double cost = winograd_cost(pass, cover, least_cost);
     if (cost >= least_cost) continue;
     least_cost = cost;
-    best = &cover;
+    best = {&cover, cost / direct};
   }
   return best;
 }

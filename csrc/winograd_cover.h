@@ -14,6 +14,10 @@
 // These nest, in up to three levels. A level is an axis and a step along it, and doubles the outputs that are
 // computed together: the patch. A block is a box of taps, one to three along each level. All blocks have the
 // same output transform, so their products add up at each point, and it runs once for the whole shape.
+//
+// With a stride, the taps of a block belong to one phase (see phases.h). The phases of the input only give
+// more blocks. In a transposed convolution, each phase of the output has its own points, and its own part of
+// a patch.
 #pragma once
 
 #include <algorithm>
@@ -49,11 +53,13 @@ struct Stencil {
 
 // How patches lie along one axis. With a step above one, so many of them interleave in each period.
 struct PatchAxis {
-  Index step = 1, outputs = 1;
+  Index step = 1, outputs = 1;  // within one phase
+  // A position times these is a pixel of the input, and one of the output. At most one of them exceeds one.
+  Index in_stride = 1, out_stride = 1;
 
   Index period() const { return step * outputs; }
 
-  // Where the first output of a patch lies.
+  // Where the first output of a patch lies, within its phase.
   Index position(Index patch) const {
     if (step == 1) return patch * outputs;
     const Index periods = floor_div(patch, step);
@@ -65,6 +71,14 @@ struct PatchAxis {
     if (step == 1) return (position + outputs - 1) >> __builtin_ctzll(outputs);  // which is a power of two
     const Index periods = floor_div(position, period());
     return periods * step + std::min(position - periods * period(), step);
+  }
+
+  // The same for a pixel of the input, and for one of the output.
+  Index first_from_input(Index pixel) const {
+    return first_from(in_stride == 1 ? pixel : ceil_div(pixel, in_stride));
+  }
+  Index first_from_output(Index pixel) const {
+    return first_from(out_stride == 1 ? pixel : ceil_div(pixel, out_stride));
   }
 };
 
@@ -92,15 +106,16 @@ struct WinogradCover {
   Index id;  // positive, and that of no other cover in this process
   int levels;
   std::array<PatchAxis, 3> axes;
-  std::vector<Triple> outputs;      // of a patch; bit i of the index says which of the two along level i
-  std::vector<Point> points;        // base-4 digit i of the index is the point of level i
+  std::vector<Triple> outputs;      // of a patch, phase by phase; bit i of the index says which along level i
+  std::vector<Point> points;        // phase by phase; base-4 digit i of the index is the point of level i
   std::vector<WinogradTerm> terms;  // in the order of their points
   std::vector<Stencil> families;    // each starts within the first period
 
-  double terms_per_output() const { return static_cast<double>(terms.size()) / outputs.size(); }
+  // To compare with the number of taps.
+  double terms_per_position() const { return static_cast<double>(terms.size()) / (1 << levels); }
 };
 
-// The best cover found for each promising patch, the fewest multiplications first. A stride above one leaves
+// The best cover found for each promising patch, the fewest multiplications first. Large strides leave
 // none. They are searched for once, and last as long as the geometry.
 const std::vector<WinogradCover>& winograd_covers(const Geometry& geometry, bool transposed);
 

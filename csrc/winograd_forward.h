@@ -228,14 +228,16 @@ class WinogradForward {
     const PixelStrides strides = vector_padded(full);
     Convolution direct;
     direct.x = problem_.x.slice(kBatch, outputs[0]).slice(kGroup, {group, group + 1});
+    direct.transposed = problem_.transposed;
     direct.weight = layout_.covered(weight_, panel_index);
+    if (direct.transposed) direct.weight = direct.weight.swapped(kChannel, kIn);
     direct.bias = own_bias(panel_index);
     direct.out = channels_last(scratch.uninitialized(full.pixels() * strides.pixel), full, strides);
     direct.relu = problem_.relu;
     Geometry from_slab{geometry_.offsets, geometry_.stride};
     for (Triple& offset : from_slab.offsets) {
-      offset = input_offset(offset, problem_.transposed);
-      for (int i = 0; i < 3; ++i) offset[i] += outputs[i + 1].begin;
+      for (int i = 0; i < 3; ++i)
+        offset[i] += outputs[i + 1].begin * (direct.transposed ? -1 : geometry_.stride[i]);
     }
     GemmForward(direct, from_slab, gemm_, 1).run();
 

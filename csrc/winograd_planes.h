@@ -23,7 +23,7 @@ class PatchGrid {
       : cover_(cover), input_size_(x.spatial_size()), pool_(pool), units_(out) {
     for (int i = 0; i < 3; ++i) {
       output_size_[i] = out.spatial_size()[i] * pool[i];
-      unit_[i] = std::lcm(cover.axes[i].period(), pool[i]);
+      unit_[i] = std::lcm(cover.axes[i].period() * cover.axes[i].out_stride, pool[i]);
       units_.size[kDepth + i] = ceil_div(output_size_[i], unit_[i]);
     }
   }
@@ -48,7 +48,8 @@ class PatchGrid {
   Box patches_of(const Box& units) const {
     Box box = outputs_of(units);
     for (int i = 0; i < 3; ++i) {
-      box[i + 1] = {cover_.axes[i].first_from(box[i + 1].begin), cover_.axes[i].first_from(box[i + 1].end)};
+      box[i + 1] = {cover_.axes[i].first_from_output(box[i + 1].begin),
+                    cover_.axes[i].first_from_output(box[i + 1].end)};
     }
     return box;
   }
@@ -57,8 +58,8 @@ class PatchGrid {
   Box needing(const Point& point) const {
     Box box = box_of(units_);
     for (int i = 0; i < 3; ++i) {
-      box[i + 1] = {0,
-                    std::max<Index>(0, cover_.axes[i].first_from(output_size_[i] - point.outputs.first[i]))};
+      box[i + 1] = {
+          0, std::max<Index>(0, cover_.axes[i].first_from_output(output_size_[i] - point.outputs.first[i]))};
     }
     return box;
   }
@@ -69,7 +70,8 @@ class PatchGrid {
     const Triple last = term.inputs.last();
     for (int i = 0; i < 3; ++i) {
       const PatchAxis& axis = cover_.axes[i];
-      const Range reading{axis.first_from(-last[i]), axis.first_from(input_size_[i] - term.inputs.first[i])};
+      const Range reading{axis.first_from_input(-last[i]),
+                          axis.first_from_input(input_size_[i] - term.inputs.first[i])};
       box[i + 1] = overlap(box[i + 1], reading);
     }
     return box;
@@ -121,7 +123,7 @@ class InputPlanes {
       Stencil stencil = cover.families[plane.family];
       Triple margin;
       for (int i = 0; i < 3; ++i) {
-        stencil.first[i] += plane.least_shift[i] * cover.axes[i].outputs;
+        stencil.first[i] += plane.least_shift[i] * cover.axes[i].outputs * cover.axes[i].in_stride;
         margin[i] = plane.most_shift[i] - plane.least_shift[i];
       }
       stencils_.add(stencil, index * plane_stride_, margin);
@@ -183,7 +185,7 @@ class InputPlanes {
 };
 
 // Each level of the transforms magnifies the rounding errors of the sums, which shorter sums make up for.
-Index max_sum_length(const WinogradCover& cover) { return 128 >> cover.levels; }
+Index max_sum_length(const WinogradCover& cover) { return cover.levels == kMaxLevels ? 32 : 64; }
 
 // In a weight gradient over fewer pixels than this, a direct sum has hardly more error than its last
 // rounding. To stay within twice that, the Winograd kernel takes at most two levels, and its shortest sums.

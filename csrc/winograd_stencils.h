@@ -62,12 +62,12 @@ class StencilSet {
     for (Index n = 0; n < slab[0].size(); ++n) {
       for (Index d = 0; d < slab[1].size() + margin_[0]; ++d) {
         for (Index h = 0; h < slab[2].size() + margin_[1]; ++h) {
-          const Index depth = axes[0].position(slab[1].begin + d);
-          const Index height = axes[1].position(slab[2].begin + h);
+          const Index depth = axes[0].position(slab[1].begin + d) * axes[0].in_stride;
+          const Index height = axes[1].position(slab[2].begin + h) * axes[1].in_stride;
           const Index row = (slab[0].begin + n) * maps.stride[kBatch] + maps.offset({depth, height, 0});
           float* const out = target.floats() + target.offset(n, d, h, 0);
           for (Index w = 0; w < slab[3].size() + margin_[2]; ++w) {
-            const Index column = axes[2].position(slab[3].begin + w);
+            const Index column = axes[2].position(slab[3].begin + w) * axes[2].in_stride;
             const int i = batch.count++;
             batch.position[0][i] = depth;
             batch.position[1][i] = height;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "boxes.h"
@@ -124,27 +125,28 @@ FSCONV_INLINE void combine_points(const float* sums, const Index* offsets, Vec* 
 }
 
 template <int kLevels>
-bool transform_outputs(const WinogradCover& cover, const PointSums& points, const View& sums,
-                       const float* bias, bool apply_relu, const View& out) {
+bool transform_phase(const WinogradCover& cover, Index phase, const PointSums& points, const View& sums,
+                     const float* bias, bool apply_relu, const View& out) {
   constexpr int kOutputs = 1 << kLevels;
   Index point_offsets[kOutputs * kOutputs], output_offsets[kOutputs];
-  std::copy(points.offset.begin(), points.offset.end(), point_offsets);
+  std::copy_n(&points.offset[phase * kOutputs * kOutputs], kOutputs * kOutputs, point_offsets);
+  const Triple* const phase_outputs = &cover.outputs[phase * kOutputs];
   for (int i = 0; i < kOutputs; ++i) {
-    output_offsets[i] = out.offset(0, cover.outputs[i][0], cover.outputs[i][1], cover.outputs[i][2]);
+    output_offsets[i] = out.offset(0, phase_outputs[i][0], phase_outputs[i][1], phase_outputs[i][2]);
   }
   const Index channels = out.size[kChannel];
   Vec all_marks{};
   FSCONV_FOR_EACH_ROW(sums) {
-    const Index depth = cover.axes[0].position(d);
-    const Index height = cover.axes[1].position(h);
+    const Index depth = cover.axes[0].position(d) * cover.axes[0].out_stride;
+    const Index height = cover.axes[1].position(h) * cover.axes[1].out_stride;
     Index columns_end[kOutputs];  // from this position on, a patch lacks that output
     for (int i = 0; i < kOutputs; ++i) {
-      const Triple& offset = cover.outputs[i];
+      const Triple& offset = phase_outputs[i];
       const bool has_row = depth + offset[0] < out.size[kDepth] && height + offset[1] < out.size[kHeight];
       columns_end[i] = has_row ? out.size[kWidth] - offset[2] : 0;
     }
     for (Index w = 0; w < sums.size[kWidth]; ++w) {
-      const Index column = cover.axes[2].position(w);
+      const Index column = cover.axes[2].position(w) * cover.axes[2].out_stride;
       const float* const patch = sums.floats() + sums.offset(n, d, h, w);
       float* const first_output = out.floats() + out.offset(n, depth, height, column);
       for (Index c = 0; c < channels; c += kLanes) {
@@ -170,9 +172,12 @@ bool transform_outputs(const WinogradCover& cover, const PointSums& points, cons
 // before ReLU become NaN, and the result says whether there were none.
 bool transform_outputs(const WinogradCover& cover, const PointSums& points, const View& sums,
                        const float* bias, bool apply_relu, const View& out) {
-  if (cover.levels == 1) return transform_outputs<1>(cover, points, sums, bias, apply_relu, out);
-  if (cover.levels == 2) return transform_outputs<2>(cover, points, sums, bias, apply_relu, out);
-  return transform_outputs<3>(cover, points, sums, bias, apply_relu, out);
+  constexpr std::array kByLevels{transform_phase<1>, transform_phase<2>, transform_phase<3>};
+  bool is_finite = true;
+  for (size_t phase = 0; phase < cover.outputs.size() >> cover.levels; ++phase) {
+    is_finite &= kByLevels[cover.levels - 1](cover, phase, points, sums, bias, apply_relu, out);
+  }
+  return is_finite;
 }
 
 FSCONV_TARGET_END

@@ -16,6 +16,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <vector>
 
@@ -44,8 +45,7 @@ class WinogradWeightGrad {
         grid_(cover_, problem.x, problem.grad),
         x_strides_(vector_padded(problem.x)),
         patches_(grid_.units().pixels() * grid_.patches_in_unit()),
-        sum_length_(problem.grad.pixels() < kFewGradientPixels ? kShortestSumLength
-                                                               : 2 * max_sum_length(cover_)),
+        sum_length_(problem.grad.pixels() < kFewGradientPixels ? kShortestSumLength : max_sum_length(cover_)),
         threads_(threads_for(layout_.vector_operations(patches_ + kPackingCostInPixels), threads)),
         zeros_(zero_memory_.zeros(std::max(kBlockChannels, layout_.width))),
         scratch_(threads_) {
@@ -174,13 +174,15 @@ class WinogradWeightGrad {
     PaddedMaps maps{grad.floats() - corner, grad.stride, outputs, 0, zeros_};
 
     const Index width = layout_.width;
+    std::array<PatchAxis, 3> axes = cover_.axes;
+    for (PatchAxis& axis : axes) axis.in_stride = 1;  // these stencils read the gradient, not the input
     View planes = patch_array(patches, width);
     for (Index n_block = 0; n_block < layout_.n_blocks; ++n_block, maps.origin += width) {
       planes.data = task.grads.data + n_block * task.grads.panel_stride;
       maps.channels = layout_.columns_of(n_block) * kLanes;
       float* const bias_plane = planes.floats() + task.grads.point_offset[bias_point()];
       if (task.sums_bias() && maps.channels < width) std::fill_n(bias_plane, volume(patches) * width, 0.0f);
-      task.grads.stencils.apply(maps, cover_.axes, patches, planes, scratch.addresses);
+      task.grads.stencils.apply(maps, axes, patches, planes, scratch.addresses);
       const Index panel = task.group * layout_.n_blocks + n_block;
       if (task.sums_bias()) add_rows(bias_plane, volume(patches), width, bias_sums(task.split, panel));
     }

@@ -28,29 +28,29 @@ def instruction_set(request):
 
 
 @st.composite
-def unit_stride_layers(draw, **options):
-    """Random layers with at least two neighbouring taps, which is all that the kernel asks for."""
-    layer = draw(layers(**options).filter(lambda layer: has_neighbours(layer.shape)))
-    changes = {"stride": 1, "groups": min(layer.options["groups"], 3)}
-    if "output_padding" in layer.options:
-        changes["output_padding"] = 0
-    groups = layer.options["groups"]
+def coverable_layers(draw, **options):
+    """Random layers with at most four phases, in which some taps have a neighbour."""
+    layer = draw(layers(**options).filter(is_coverable))
+    old_groups = layer.options["groups"]
+    groups = min(old_groups, 3)
     return replace(
         layer,
-        in_channels=layer.in_channels // groups * changes["groups"],
-        out_channels=layer.out_channels // groups * changes["groups"],
-        options=layer.options | changes,
+        in_channels=layer.in_channels // old_groups * groups,
+        out_channels=layer.out_channels // old_groups * groups,
+        options=layer.options | {"groups": groups},
     )
 
 
-def has_neighbours(shape):
-    mask = torch.tensor(shape.mask)
-    return (mask[..., 1:] & mask[..., :-1]).sum() >= len(shape) / 4
+def is_coverable(layer):
+    stride = layer.options["stride"]
+    mask = torch.tensor(layer.shape.mask)
+    neighbours = mask[..., stride[-1] :] & mask[..., : -stride[-1]]
+    return math.prod(stride) <= 4 and neighbours.sum() >= len(layer.shape) / 4
 
 
-def same_size_layer(shape, batch, size, in_channels, out_channels, dilation=1):
+def padded_layer(shape, batch, size, in_channels, out_channels, dilation=1, stride=1):
     padding = [side // 2 * dilation for side in shape.kernel_size]
-    options = {"stride": 1, "padding": padding, "dilation": dilation, "groups": 1}
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 1}
     return Layer(shape, batch, size, in_channels, out_channels, options, True, ("channels_last",) * 3, 0)
 
 
@@ -67,7 +67,7 @@ def winograd_running(*passes):
 
 def test_small_integers_stay_exact(instruction_set):
     @settings(max_examples=40)
-    @given(unit_stride_layers() | unit_stride_layers(transposed=True), st.sampled_from(DTYPES))
+    @given(coverable_layers() | coverable_layers(transposed=True), st.sampled_from(DTYPES))
     def check(layer, dtype):
         assert check_forced("winograd", layer, dtype) == dict.fromkeys(PASSES, "winograd")
 
@@ -76,7 +76,7 @@ def test_small_integers_stay_exact(instruction_set):
 
 def test_it_pools_exactly(instruction_set):
     @settings(max_examples=25)
-    @given(unit_stride_layers(), st.sampled_from(DTYPES))
+    @given(coverable_layers(), st.sampled_from(DTYPES))
     def check(layer, dtype):
         ran = check_forced_block("winograd", layer, dtype, pool_for(layer))
         assert ran == dict.fromkeys(["forward_pool", "input_grad", "weight_grad"], "winograd")
@@ -87,12 +87,13 @@ def test_it_pools_exactly(instruction_set):
 @pytest.mark.parametrize(
     "layer",
     [
-        same_size_layer(BOX, 1, (9, 7), 530, 70),
-        same_size_layer(CAUSAL, 2, (47, 45), 17, 20),
-        same_size_layer(RUN, 2, (2100,), 20, 17, dilation=3),
-        replace(same_size_layer(BOX, 1, (400, 350), 3, 2), layouts=("contiguous",) * 3),
+        padded_layer(BOX, 1, (9, 7), 530, 70),
+        padded_layer(CAUSAL, 2, (47, 45), 17, 20),
+        padded_layer(RUN, 2, (2100,), 20, 17, dilation=3),
+        replace(padded_layer(BOX, 1, (400, 350), 3, 2), layouts=("contiguous",) * 3),
+        padded_layer(fsconv.Shape.box((5, 5)), 2, (71, 66), 20, 17, stride=2),
     ],
-    ids=["K blocks", "three levels", "dilated slabs", "chunks"],
+    ids=["K blocks", "three levels", "dilated slabs", "chunks", "four phases"],
 )
 def test_large_layers_are_exact(instruction_set, layer):
     assert check_forced("winograd", layer, torch.float32) == dict.fromkeys(PASSES, "winograd")
@@ -104,7 +105,7 @@ def test_each_output_reads_only_its_own_taps(instruction_set, intruder):
     reached = Counter()
 
     @settings(max_examples=20)
-    @given(unit_stride_layers(small=True) | unit_stride_layers(small=True, transposed=True))
+    @given(coverable_layers(small=True) | coverable_layers(small=True, transposed=True))
     def check(layer):
         x, weight, bias = random_operands(layer)
         weight = weight.clamp(-0.5, 0.5)  # so that two large products have a finite sum
@@ -126,7 +127,7 @@ def test_each_output_reads_only_its_own_taps(instruction_set, intruder):
 
 
 def test_a_causal_layer_is_causal_bit_for_bit(instruction_set):
-    layer = same_size_layer(CAUSAL, 1, (9, 9), 16, 16)
+    layer = padded_layer(CAUSAL, 1, (9, 9), 16, 16)
     x, weight, bias = random_operands(layer)
     with winograd_running("forward", "input_grad"):
         whole = layer.ours(x.requires_grad_(), weight, bias).flatten(2)
@@ -140,7 +141,7 @@ def test_a_causal_layer_is_causal_bit_for_bit(instruction_set):
 
 
 def test_an_infinite_weight_keeps_out_of_the_padding(instruction_set):
-    layer = same_size_layer(BOX, 1, (6, 6), 2, 2)
+    layer = padded_layer(BOX, 1, (6, 6), 2, 2)
     x, weight, bias = random_operands(layer)
     weight[0, 0, 0] = math.inf
     with winograd_running("forward"):
@@ -161,7 +162,7 @@ def test_relu_turns_minus_infinity_into_zero(instruction_set):
 
 @pytest.mark.parametrize("intruder", [3e38, math.inf, math.nan])
 def test_the_weight_gradient_hands_what_is_not_finite_to_a_gemm(instruction_set, intruder):
-    layer = same_size_layer(BOX, 1, (6, 6), 16, 16)
+    layer = padded_layer(BOX, 1, (6, 6), 16, 16)
     x, weight, bias = random_operands(layer)
     x[0, 0, 0, 1:3] = intruder
     grad = torch.rand(1, 16, 6, 6) / 2
@@ -176,19 +177,21 @@ def test_the_weight_gradient_hands_what_is_not_finite_to_a_gemm(instruction_set,
 @pytest.mark.parametrize(
     "layer",
     [
-        same_size_layer(BOX, 2, (12, 12), 16, 16),
-        same_size_layer(BOX, 1, (8, 8), 256, 64),
-        same_size_layer(CROSS, 4, (32, 32), 32, 32),
-        same_size_layer(CAUSAL, 1, (16, 16), 48, 48),
-        same_size_layer(RUN, 1, (125,), 128, 64),
-        same_size_layer(RUN, 8, (520,), 32, 32),
-        same_size_layer(fsconv.Shape.box((3, 3, 3)), 1, (8, 8, 8), 32, 32),
+        padded_layer(BOX, 2, (12, 12), 16, 16),
+        padded_layer(BOX, 1, (8, 8), 256, 64),
+        padded_layer(CROSS, 4, (32, 32), 32, 32),
+        padded_layer(CAUSAL, 1, (16, 16), 48, 48),
+        padded_layer(RUN, 1, (125,), 128, 64),
+        padded_layer(RUN, 8, (520,), 32, 32),
+        padded_layer(fsconv.Shape.box((3, 3, 3)), 1, (8, 8, 8), 32, 32),
+        padded_layer(fsconv.Shape.box((5, 5)), 2, (32, 32), 32, 64, stride=2),
+        padded_layer(RUN, 2, (400,), 64, 32, stride=2),
     ],
 )
 def test_error_is_at_most_twice_torchs_and_bits_repeat(instruction_set, layer):
     x, weight, bias = random_operands(layer)
     operands = x.relu(), weight, bias  # a mean that is not zero makes the transforms' sums larger
-    grad = torch.randn(layer.batch, layer.out_channels, *layer.size)
+    grad = torch.randn_like(layer.stock(*operands))
     with winograd_running(*PASSES):
         got, again = (with_gradients(layer.ours, operands, lambda _: grad) for _ in range(2))
     peer = with_gradients(layer.stock, operands, lambda _: grad)
@@ -213,7 +216,8 @@ def test_explain_gives_the_multiplications_of_the_cover(shape, products, pixels)
     [
         (BOX, 64, 48, 1, "winograd"),
         (CAUSAL, 64, 32, 1, "winograd"),
-        (BOX, 64, 48, 2, "gemm"),
+        (fsconv.Shape.box((5, 5)), 64, 96, 2, "winograd"),
+        (BOX, 64, 48, 3, "gemm"),
         (BOX, 256, 4, 1, "gemm"),
         (fsconv.Shape([(-1, -1), (0, 0), (1, 1)]), 64, 48, 1, "gemm"),
     ],

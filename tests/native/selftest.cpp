@@ -95,7 +95,6 @@ struct Case {
 
   explicit Case(std::optional<Kernel> forced) {
     const bool is_depthwise = forced == Kernel::depthwise;
-    const bool has_unit_stride = is_depthwise || forced == Kernel::winograd;
     const Index groups = pick({1, 1, 1, 2, 5, 17, 32}), rank = 1 + below(3), batch = 1 + below(3);
     auto width = [&]() -> Index {
       if (is_depthwise) return 1;
@@ -109,7 +108,7 @@ struct Case {
     const bool has_few_channels = groups * in[kChannel] * out[kChannel] <= 16;
     const Triple max_size_by_rank = has_few_channels ? Triple{3000, 60, 16} : Triple{90, 12, 5};
     for (Index i = 3 - rank; i < 3; ++i) {
-      geometry.stride[i] = has_unit_stride ? 1 : pick({1, 1, 1, 2, 3});
+      geometry.stride[i] = is_depthwise ? 1 : pick({1, 1, 1, 2, forced == Kernel::winograd ? 1 : 3});
       in[kDepth + i] = 1 + below(max_size_by_rank[rank - 1]);
       out[kDepth + i] = in[kDepth + i] / geometry.stride[i] + 1;
       pool[i] = 1 + below(std::min<Index>(3, out[kDepth + i]));
