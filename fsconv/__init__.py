@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fsconv.integration import register_with_libraries
 from fsconv.lazy import lazy_exports
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 register_with_libraries()
 
