@@ -55,7 +55,7 @@ def _settings(model: training.Model) -> str:
     return _pairs(
         [
             ("preset", f"{model.preset.name} ({settings})"),
-            ("classes", ", ".join(model.classes)),
+            ("target" if model.output == "value" else "classes", ", ".join(model.classes)),
             ("output", model.output),
             ("filter", model.training.get("filter")),
             ("taps", " ".join(str(len(shape)) for shape in model.shapes) or "a full box"),
@@ -69,6 +69,10 @@ def held_out(model: training.Model) -> str:
     held = model.training.get("held_out")
     if not held:
         return "nothing"
+    if model.output == "value":
+        from fsconv.training.regression import describe_figures
+
+        return describe_figures(held, model.preset.unit)
     text = f"{held['accuracy']:.1%} of {held['segments']} {model.preset.unit}s right"
     if held["groups"] > 1:
         text += " (95% interval {:.1%} to {:.1%})".format(*held["interval"])

@@ -82,6 +82,7 @@ class Segment:
     span: Span | None  # segments whose spans overlap stay in one fold
     _cache: ArrayCache = field(repr=False)
     _index: int
+    value: float | None = None  # the number to learn, if the output is "value"; `labels` then has its name
 
     @property
     def data(self) -> np.ndarray:

@@ -185,8 +185,8 @@ def _refuse_measurements(counts: Mapping[str, int]) -> None:
     is_scattered = len(numbers) > FEW_CLASSES and 10 * seen_once >= len(numbers)
     if is_scattered or (has_fractions and len(numbers) > 2):
         raise InputError(
-            f"the labels ({_some(numbers)}) look like measurements, and only classes are learnt; "
-            "sort the values into classes with names, such as low and high"
+            f"the labels ({_some(numbers)}) look like measurements, and not like classes; "
+            "sort the values into classes with names, such as low and high, or for DNA give --target"
         )
 
 

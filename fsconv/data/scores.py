@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 # softmax: one class of many. logit: one score, for the second of two classes. multilabel: a score a class.
-Output = Literal["softmax", "logit", "multilabel"]
+# value: no probability, but a number in the unit of the training data. The one class is its name.
+Output = Literal["softmax", "logit", "multilabel", "value"]
 
 
 def predicted(scores: np.ndarray, output: Output, threshold: float | np.ndarray = 0.5) -> np.ndarray:
@@ -36,7 +37,7 @@ def combine(scores: np.ndarray, how: str, output: Output) -> np.ndarray:
     their average scores, which breaks ties and cannot overturn a majority.
     """
     average = scores.mean(0)
-    if how == "average" or len(scores) == 1:
+    if how == "average" or len(scores) == 1 or output == "value":
         return average
     votes = predicted(scores, output).sum(0, dtype=np.float32)
     return (votes + average) / (len(scores) + 1)

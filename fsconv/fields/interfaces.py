@@ -63,7 +63,7 @@ class Pipeline(ABC, Generic[P, F]):
     def baseline(
         self, name: str, train: Sequence[Segment], test: Sequence[Segment], classes: Sequence[str]
     ) -> np.ndarray:
-        """Probabilities (len(test), classes) from the method `name` of `Preset.baselines`."""
+        """Probabilities or values (len(test), classes) from the method `name` of `Preset.baselines`."""
         raise NotImplementedError(name)
 
     # The network
@@ -94,7 +94,12 @@ class Pipeline(ABC, Generic[P, F]):
         """The network's float32 input (N, C, ...): the place to normalise or one-hot a whole batch."""
 
     def targets(self, windows: Sequence[Window], classes: Sequence[str]) -> np.ndarray:
-        """Float32 (N, classes): 1 for each class in a window. A single logit has two columns too."""
+        """Float32 (N, classes): 1 for each class in a window. A single logit has two columns too.
+
+        If a number is learnt, the one column holds the segment's value.
+        """
+        if windows and windows[0][0].value is not None:
+            return np.array([[segment.value] for segment, _ in windows], np.float32)
         return np.array([[name in segment.labels for name in classes] for segment, _ in windows], np.float32)
 
     def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
@@ -173,6 +178,10 @@ class Reader(ABC, Generic[P, F]):
     @abstractmethod
     def fit(self, preset: P, segments: Sequence[Segment], rng: np.random.Generator) -> F:
         """What the pipeline and the scanner need to know of these training segments."""
+
+    def is_in_group(self, segment: Segment, name: str) -> bool:
+        """Whether `name`, which a user gave in --test-groups, stands for this segment's group."""
+        return name == segment.group or (segment.path is not None and name == segment.path.name)
 
     def calibrate(self, scanner: Any, stream: Stream, held: Sequence[Segment]) -> F:
         """For `train`: the scanner's fit, with what is chosen on held-out segments, such as thresholds."""

@@ -30,8 +30,9 @@ class Windows(Sequence[Window]):
         return [self[index] for index in indices]
 
     def truth(self, classes: Sequence[str]) -> np.ndarray:
-        """Boolean (windows, classes): the classes that each window holds."""
-        return self.pipeline.targets(self, classes) >= 0.5
+        """Boolean (windows, classes): the classes that each window holds. Or (windows, 1): its value."""
+        targets = self.pipeline.targets(self, classes)
+        return targets >= 0.5 if self.segments[0].value is None else targets
 
 
 class Sampler:

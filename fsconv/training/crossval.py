@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from fsconv.data.dataset import Dataset, Segment
+from fsconv.data.dataset import Segment
 from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths
 from fsconv.data.progress import quietly, say
 from fsconv.data.receipts import EVALUATE_RECEIPT
 from fsconv.fields.interfaces import Reader
-from fsconv.training import store
+from fsconv.training import regression, store
 from fsconv.training.batches import Windows
 from fsconv.training.config import Config, Grid, make_candidates
 from fsconv.training.metrics import Scored
@@ -25,8 +25,9 @@ from fsconv.training.processes import broadcast_from_rank0, join, load_on_rank0,
 from fsconv.training.reading import classes_in_one_group, read
 from fsconv.training.recognition import earlier_report, is_of_report
 from fsconv.training.report import FILES, FoldResult, Method, Report
-from fsconv.training.splits import assign, divide, hold_out
+from fsconv.training.splits import assign, divide, group_numbers, hold_out, in_test_groups
 from fsconv.training.training_set import TrainingSet, drop_checkpoints
+from fsconv.training.value_report import ValueReport
 
 TUNING_SHARE = 0.2  # of the training folds, on which --tune judges its candidates
 
@@ -46,12 +47,14 @@ def evaluate(
     combination is chosen for each fold, inside its training part. `options` are those of `fsconv evaluate`.
     Finished folds stay in `out` and are never trained twice.
     """
+    if options.get("test_groups") and options.keys() & {"folds", "only_folds"}:
+        raise InputError("--test-groups is the one fold to test on; leave out --folds and --only-folds")
     run, out = take(Evaluation, options), Path(out)
     candidates = make_candidates(preset, filters, options, sweep or {}, tune or {})
     configs = [config for each in candidates.values() for config in each]
     if max(run.only_folds, default=1) > run.folds:
         raise InputError(f"--only-folds goes past the {run.folds} folds")
-    only_folds = sorted(set(run.only_folds))
+    only_folds = [1] if run.test_groups else sorted(set(run.only_folds))
     if len(only_folds) == run.folds:
         only_folds = []
     cache = nearest_folder(out)
@@ -63,7 +66,7 @@ def evaluate(
         for config in configs:
             if _reading(config) not in readers:
                 readers[_reading(config)] = read(data, config.preset, run, cache)
-        fold_of = _assign_folds([reader.data for reader in readers.values()], run)
+        fold_of = _assign_folds(list(readers.values()), run)
         methods = [Method(name, []) for name in candidates]
         for seed in range(run.seed, run.seed + run.seeds):
             for number in only_folds or range(1, run.folds + 1):
@@ -71,9 +74,9 @@ def evaluate(
                 for method in methods:
                     method.results.append(fold.result(candidates[method.name]))
         outputs = _outputs(out, only_folds, data)  # another run may have written a report meanwhile
-        report = Report(
-            readers[_reading(configs[0])], configs[0].preset.unit, methods, only_folds, outputs.folder
-        )
+        reader = readers[_reading(configs[0])]
+        report_class = ValueReport if reader.data.output == "value" else Report
+        report = report_class(reader, configs[0].preset.unit, methods, only_folds, outputs.folder)
         if world()[0] == 0:
             with outputs.writing() as folder:
                 report.write(folder)
@@ -94,12 +97,14 @@ def _reading(config: Config) -> str:
     return store.fingerprint(config.preset.settings("read"))
 
 
-def _assign_folds(readings: Sequence[Dataset], run: Evaluation) -> np.ndarray:
-    """Each segment's fold, counted from 1. `readings` are the same files, read under different options."""
-    data = readings[0]
+def _assign_folds(readers: Sequence[Reader], run: Evaluation) -> np.ndarray:
+    """Each segment's fold, counted from 1. `readers` have read the same files under different options."""
+    data, *others = (reader.data for reader in readers)
     listing = [(segment.name, segment.labels, segment.group) for segment in data.segments]
-    if any([(s.name, s.labels, s.group) for s in other.segments] != listing for other in readings[1:]):
+    if any([(s.name, s.labels, s.group) for s in other.segments] != listing for other in others):
         raise InputError("the compared settings give different segments, so they cannot share folds")
+    if run.test_groups:
+        return np.where(in_test_groups(readers[0], run.test_groups), 1, 2)
     fold_of = assign(data.segments, [1] * run.folds, run.seed) + 1
     if len(np.unique(fold_of)) < run.folds:
         cause = (
@@ -128,20 +133,31 @@ class Fold:
 
     def result(self, candidates: Sequence[Config]) -> FoldResult:
         """Choose among the candidates without looking at this fold, and test the chosen one on it."""
-        title = f"fold {self.number}/{self.run.folds}" + (f", seed {self.seed}" if self.run.seeds > 1 else "")
+        title = f"fold {self.number}/{self.run.folds}"
+        if self.run.test_groups:
+            title = "test groups"
+        if self.run.seeds > 1:
+            title += f", seed {self.seed}"
         config = candidates[0]
         if len(candidates) > 1:
             config = max(candidates, key=lambda each: self._merit(each, f"{title}, trying {each.name}"))
         result = self._test(config, f"{title}, {config.name}", tuning=False)
+        if result.output == "value":
+            found = _value_figures(result.scored(), self._split(config, tuning=False)[1])
+            outcome = regression.describe_figures(found, config.preset.unit)
+        else:
+            outcome = f"{result.scored().by_segment().accuracy():.1%} of {config.preset.unit}s right"
+        say(f"{title}, {config.name}: {outcome}")
         result.owner = np.flatnonzero(self.fold_of == self.number)[result.owner]
-        accuracy = result.scored().by_segment().accuracy()
-        say(f"{title}, {config.name}: {accuracy:.1%} of {config.preset.unit}s right")
         return result
 
     def _merit(self, config: Config, title: str) -> tuple[float, float]:
-        """Window accuracy on a part of the training folds; then the score of the true classes."""
+        """Window accuracy or correlation on a part of the training folds; then the scores' error."""
         scored = self._test(config, title, tuning=True).scored()
-        return scored.accuracy(), -float(np.abs(scored.scores - scored.truth).mean())
+        error = float(np.abs(scored.scores - scored.truth).mean())
+        if scored.output == "value":
+            return regression.merit(_value_figures(scored, self._split(config, tuning=True)[1])), -error
+        return scored.accuracy(), -error
 
     def _split(self, config: Config, tuning: bool) -> tuple[TrainingSet, list[Segment]]:
         key = _reading(config), tuning
@@ -198,6 +214,8 @@ class _AccuracyCurve:
             return {}
         self.latest = {epoch: member.score_windows(self.windows)}
         scored = Scored(self.latest[epoch][0], self.truth, self.windows.owner, member.output)
+        if member.output == "value":
+            return {"spearman": regression.merit(_value_figures(scored, self.windows.segments))}
         return {"window_accuracy": scored.accuracy(), "accuracy": scored.by_segment().accuracy()}
 
     def final_scores(self, model: Model, config: Config) -> np.ndarray:
@@ -207,6 +225,10 @@ class _AccuracyCurve:
         scores = self.latest[last] if is_current else model.score_windows(self.windows)
         guess = 1 / len(model.classes)
         return np.full_like(scores, guess) if model.training["diverged"] else np.nan_to_num(scores, nan=guess)
+
+
+def _value_figures(windows: Scored, test: Sequence[Segment]) -> dict[str, Any]:
+    return regression.figures([windows.by_segment()], group_numbers(test))
 
 
 def _describe(model: Model) -> dict[str, Any]:

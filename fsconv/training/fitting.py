@@ -10,6 +10,7 @@ from fsconv.data.files import Paths, as_paths
 from fsconv.data.omissions import write_omissions
 from fsconv.data.progress import quietly
 from fsconv.data.scores import combine
+from fsconv.fields.interfaces import Reader
 from fsconv.training import continuing
 from fsconv.training.batches import Windows
 from fsconv.training.config import make_config
@@ -20,7 +21,8 @@ from fsconv.training.outputs import followed, nearest_folder, one_file
 from fsconv.training.processes import join, world
 from fsconv.training.reading import read
 from fsconv.training.recognition import is_model
-from fsconv.training.splits import group_numbers, hold_out
+from fsconv.training.regression import figures
+from fsconv.training.splits import divide, group_numbers, hold_out, in_test_groups
 from fsconv.training.store import file_digest
 from fsconv.training.summary import summarise
 from fsconv.training.training_set import TrainingSet, drop_checkpoints
@@ -32,6 +34,8 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     `model.training["held_out"]` has its accuracy on groups that it never saw, and `model.training["data"]`
     what it learnt from. An interrupted call, made again, goes on where it stopped.
     """
+    if options.get("test_groups") and "holdout" in options:
+        raise InputError("--test-groups and --holdout both say what is held out; give one of them")
     run, out = take(Training, options), followed(out)
     init = continuing.take_init(preset, options)
     earlier = load_model(init, run.device) if init else None
@@ -48,10 +52,9 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
         reader = read(
             data, config.preset, run, nearest_folder(out.parent), earlier=earlier and earlier.pipeline.fit
         )
-        segments, held = hold_out(reader.data.segments, run.holdout, run.seed)
         if earlier:
             continuing.adopt_classes(earlier, reader.data)
-            segments, held = continuing.split_after(earlier, reader.data, run.holdout, run.seed)
+        segments, held = _split(reader, run, earlier)
         if run.holdout and not held:
             reader.data.notes.append("There are too few groups to hold any out, so no accuracy is measured.")
         source = TrainingSet(reader, segments, run.seed, device, earlier)
@@ -75,11 +78,25 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     return model
 
 
+def _split(reader: Reader, run: Training, earlier: Model | None) -> tuple[list[Segment], list[Segment]]:
+    """(the segments to train on, those held out)."""
+    if run.test_groups:
+        segments, held = divide(reader.data.segments, in_test_groups(reader, run.test_groups), True)
+        if earlier:
+            continuing.refuse_learnt(earlier, held)
+        return segments, held
+    if earlier:
+        return continuing.split_after(earlier, reader.data, run.holdout, run.seed)
+    return hold_out(reader.data.segments, run.holdout, run.seed)
+
+
 def _measure(model: Model, held: list[Segment]) -> dict[str, Any]:
     windows, groups = Windows(model.pipeline, held), group_numbers(held)
     scores = combine(model.score_windows(windows), "average", model.output)
     by_window = Scored(scores, windows.truth(model.classes), windows.owner, model.output)
     by_segment = by_window.by_segment()
+    if model.output == "value":
+        return figures([by_segment], groups)
     return {
         "segments": len(held),
         "windows": len(windows),

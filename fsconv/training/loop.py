@@ -278,8 +278,8 @@ class Trainer:
             indices.append(rng.choice(batch))
         windows = self.sampler.windows.pick(indices)
         inputs = pipeline.collate([pipeline.example(segment, position, rng) for segment, position in windows])
-        targets = pipeline.targets(windows, self.model.classes)
-        augmented, soft_targets = pipeline.augment(torch.from_numpy(inputs), torch.from_numpy(targets), rng)
+        targets = self.model.targets(windows)
+        augmented, soft_targets = pipeline.augment(torch.from_numpy(inputs), targets, rng)
         return augmented[: len(part)], soft_targets[: len(part)]
 
     def _validate(self) -> float:

@@ -17,8 +17,8 @@ JACKKNIFE_BLOCKS = 100
 class Scored:
     """Held-out windows or segments."""
 
-    scores: np.ndarray  # (N, classes) probabilities
-    truth: np.ndarray  # (N, classes) bool
+    scores: np.ndarray  # (N, classes) probabilities, or (N, 1) values
+    truth: np.ndarray  # (N, classes) bool, or (N, 1) values
     owner: np.ndarray  # (N,) the number of each one's segment, ascending within a fold
     output: Output
 
@@ -36,7 +36,7 @@ class Scored:
         if len(starts) == len(self.owner):  # a window each: nothing to pool
             return self
         scores = np.array([pool(part, self.output) for part in np.split(self.scores, starts[1:])])
-        return Scored(scores, np.logical_or.reduceat(self.truth, starts), self.owner[starts], self.output)
+        return Scored(scores, np.maximum.reduceat(self.truth, starts), self.owner[starts], self.output)
 
     @property
     def predicted(self) -> np.ndarray:

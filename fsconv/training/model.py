@@ -21,6 +21,7 @@ from fsconv.shape import Shape
 from fsconv.training import steps, store
 from fsconv.training.losses import loss_sum, probabilities
 from fsconv.training.processes import choose_device
+from fsconv.training.regression import Scale
 
 MAX_WAITING = 4096  # tags held back for a batch to fill
 CPU_BATCH_BYTES = 2**20  # of input; past this, activations fall out of the caches and batches get slower
@@ -48,6 +49,7 @@ class Model:
     combine: str = "average"
     training: dict[str, Any] = field(default_factory=dict)  # how it was trained, and how well it did
     precision: Precision = "auto"
+    scale: Scale | None = None  # of the output "value"
     _scorer: tuple[list[nn.Module], steps.Replayed] | None = field(default=None, init=False, repr=False)
 
     @property
@@ -79,8 +81,10 @@ class Model:
         return self._scorer[1](self.inputs(examples))
 
     def member_scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
-        """Probabilities (members, N, classes) of one batch."""
+        """Probabilities (members, N, classes) of one batch, or its values in the training data's unit."""
         _, scores = self._run(examples)
+        if self.scale is not None:
+            scores = scores * self.scale.spread + self.scale.centre
         return scores.to("cpu", copy=True).numpy()
 
     def scores(self, examples: Sequence[np.ndarray]) -> np.ndarray:
@@ -96,10 +100,14 @@ class Model:
         results = map(self._run, self._window_batches(windows))
         return torch.cat([logits[0].to("cpu", copy=True) for logits, _ in results])
 
+    def targets(self, windows: Sequence[Window]) -> Tensor:
+        """What the networks should answer for these windows (N, classes)."""
+        targets = torch.from_numpy(self.pipeline.targets(windows, self.classes))
+        return targets if self.scale is None else (targets - self.scale.centre) / self.scale.spread
+
     def loss(self, logits: Tensor, windows: Sequence[Window]) -> float:
         """The mean loss of `logits` (N, outputs) as answers for these windows."""
-        targets = torch.from_numpy(self.pipeline.targets(windows, self.classes))
-        return loss_sum(logits, targets, self.output).item() / len(windows)
+        return loss_sum(logits, self.targets(windows), self.output).item() / len(windows)
 
     def stream(self, items: Iterable[Tagged]) -> Iterator[Tagged]:
         """(tag, example) -> (tag, probabilities (classes,)), in order and in constant memory."""
@@ -157,6 +165,8 @@ class Model:
             "members": len(self.nets),
             "training": self.training,
         }
+        if self.scale is not None:
+            record["scale"] = self.scale._asdict()
         store.save(path, "model", record, tensors)
 
 
@@ -177,6 +187,8 @@ def load_model(path: str | Path, device: str | None = None, **settings: Any) -> 
         shapes = [Shape.from_dict(shape) for shape in record["shapes"]]
         model = Model(parts.pipeline(preset, fit), record["classes"], record["output"], shapes, [], target)
         model.training = record["training"]
+        if model.output == "value":
+            model.scale = Scale(**record["scale"])
         for member in range(record["members"]):
             with torch.random.fork_rng(devices=[]):
                 net = model.build()

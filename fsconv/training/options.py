@@ -31,14 +31,21 @@ class Run(Command):
 
 
 @dataclass(frozen=True)
-class Training(Run):
+class Tested(Run):
+    """Options of the commands that hold data out."""
+
+    test_groups: tuple[str, ...] = option((), "hold out just these groups, such as chr8,chr9")
+
+
+@dataclass(frozen=True)
+class Training(Tested):
     holdout: float = option(
         0.2, "share of the data held out to measure accuracy; 0 for none", low=0, high=0.9
     )
 
 
 @dataclass(frozen=True)
-class Evaluation(Run):
+class Evaluation(Tested):
     folds: int = option(5, "number of folds", low=2, high=1000)
     only_folds: tuple[int, ...] = option((), "run just these folds, counted from 1", low=1)
     seeds: int = option(1, "times to train on each fold, with seeds counted up from --seed", low=1)

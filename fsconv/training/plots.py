@@ -14,9 +14,9 @@ MAX_PANELS = 9
 MAX_NAMED_CLASSES = 40
 
 
-def draw_epochs(path: Path, rows: Sequence[Mapping[str, Any]], unit: str) -> None:
-    titles = {"loss": "training loss", "window_accuracy": "held-out windows right"}
-    titles["accuracy"] = f"held-out {unit}s right"
+def draw_epochs(path: Path, rows: Sequence[Mapping[str, Any]], held_out: Mapping[str, str]) -> None:
+    """The loss, and a panel for each column in `held_out`, which gives its title."""
+    titles = {"loss": "training loss", **held_out}
     with saved_figure(path, 11, 3.8) as figure:
         panels = figure.subplots(1, len(titles))
         for ax, (column, title) in zip(panels, titles.items(), strict=True):
@@ -26,7 +26,7 @@ def draw_epochs(path: Path, rows: Sequence[Mapping[str, Any]], unit: str) -> Non
             ax.set(xlabel="epoch", title=title)
             ax.xaxis.set_major_locator(MaxNLocator(integer=True))
             ax.grid(alpha=0.3)
-            if column != "loss":
+            if column.endswith("accuracy"):
                 ax.yaxis.set_major_formatter(PercentFormatter(1))
         if rows:
             panels[0].legend(fontsize="small")

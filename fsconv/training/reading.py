@@ -49,7 +49,7 @@ def read(
     data.classes = data.classes or sorted(counts)
     if for_training:
         check_classes(counts)
-        if len(counts) < (1 if data.output == "multilabel" else 2):
+        if len(counts) < (1 if data.output in ("multilabel", "value") else 2):
             raise InputError(f"training needs more classes than this data has: {', '.join(counts) or 'none'}")
     data.merges = regroup(data.segments, run.group)
     for reason, merges in data.merges.items():
@@ -59,7 +59,8 @@ def read(
 
     segments, classes = counted(len(data.segments), preset.unit), counted(len(data.classes), "class")
     groups = counted(len({segment.group for segment in data.segments}), "group")
-    say(f"read {segments} of {classes}, in {groups}")
+    learnt = f"with a value of {data.classes[0]}" if data.output == "value" else f"of {classes}"
+    say(f"read {segments} {learnt}, in {groups}")
     for note in data.notes:
         say(f"note: {note}")
     for omission in shortened(data.omissions):

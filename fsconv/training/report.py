@@ -22,7 +22,7 @@ VERSION = 1
 _TABLES = ("summary", "differences", "classes", "confusion", "folds", "epochs", "extra", "detections")
 FILES = (
     *(f"{name}.csv" for name in _TABLES),
-    *("thresholds.csv", "thresholds.png"),
+    *("groups.csv", "thresholds.csv", "thresholds.png"),
     *("scores.csv", "skipped.csv", "report.json", "epochs.png", "confusion.png"),
 )
 
@@ -80,6 +80,8 @@ def _ranking(runs: Sequence[Scored], measure: str) -> float:
 class Report:
     """`tables` maps a name to its rows, and each is written as NAME.csv. `str` gives the main figures."""
 
+    curves: tuple[str, ...] = ("accuracy", "window_accuracy")  # the held-out figures of each epoch
+
     def __init__(
         self, reader: Reader, unit: str, methods: Sequence[Method], only_folds: Sequence[int], folder: Path
     ):
@@ -107,8 +109,7 @@ class Report:
         self.tables: dict[str, Table] = {
             "summary": [self._summary(entry) for entry in self.entries],
             "differences": [row for pair in pairs for row in self._differences(*pair)],
-            "classes": [row for entry in self.entries for row in self._classes(entry)],
-            "confusion": [row for entry in self.entries for row in self._confusion(entry)],
+            **self._details(),
             "folds": [self._fold(method, result) for method in methods for result in method.results],
             "epochs": [row for method in methods for row in self._epochs(method)],
         }
@@ -118,6 +119,12 @@ class Report:
             ]
             for name, rows in reader.summarise(assessed).items():
                 self.tables.setdefault(name, []).extend({"filter": method.name} | row for row in rows)
+
+    def _details(self) -> dict[str, Table]:
+        return {
+            "classes": [row for entry in self.entries for row in self._classes(entry)],
+            "confusion": [row for entry in self.entries for row in self._confusion(entry)],
+        }
 
     def _summary(self, entry: Entry) -> dict[str, Any]:
         row: dict[str, Any] = {"filter": entry.name}
@@ -188,20 +195,22 @@ class Report:
                 }
 
     def _fold(self, method: Method, result: FoldResult) -> dict[str, Any]:
-        windows = result.scored()
-        segments, histories = windows.by_segment(), result.record.get("history", [])
+        histories = result.record.get("history", [])
         return {
             "filter": method.name,
             "fold": result.fold,
             "seed": result.seed,
             "chosen": result.chosen,
-            "accuracy": segments.accuracy(),
-            "window_accuracy": windows.accuracy(),
-            "auroc": segments.ranking("auroc"),
+            **self._fold_figures(result.scored()),
             "parameters": result.record.get("parameters"),
             "epochs": sum(map(len, histories)),
             "seconds": sum(row["seconds"] for history in histories for row in history),
         }
+
+    def _fold_figures(self, windows: Scored) -> dict[str, float]:
+        segments = windows.by_segment()
+        accuracies = {"accuracy": segments.accuracy(), "window_accuracy": windows.accuracy()}
+        return accuracies | {"auroc": segments.ranking("auroc")}
 
     def _epochs(self, method: Method) -> Iterator[dict[str, Any]]:
         """Means over the folds, seeds and members that reached each epoch."""
@@ -210,7 +219,7 @@ class Report:
             for row in history:
                 rows[row["epoch"]].append(row)
         for epoch, alike in rows.items():
-            names = ("loss", "validation_loss", "accuracy", "window_accuracy")
+            names = ("loss", "validation_loss", *self.curves)
             means = {name: float(np.mean([row.get(name, np.nan) for row in alike])) for name in names}
             yield {"filter": method.name, "epoch": epoch, "runs": len(alike)} | means
 
@@ -219,21 +228,23 @@ class Report:
             for result in method.results:
                 scored = result.scored().by_segment()
                 for owner, scores in zip(scored.owner, scored.scores, strict=True):
-                    segment, answer = (
-                        self.data.segments[owner],
-                        predicted_label(scores, self.data.classes, self.data.output),
-                    )
-                    about = [segment.name, segment.group, ";".join(segment.labels), answer]
-                    yield [method.name, result.fold, result.seed, *about, *scores.tolist()]
+                    segment = self.data.segments[owner]
+                    about = [method.name, result.fold, result.seed, segment.name, segment.group]
+                    yield about + self._score_cells(owner, scores)
+
+    def _score_columns(self) -> list[str]:
+        return ["label", "called", *(f"score_{name}" for name in self.data.classes)]
+
+    def _score_cells(self, owner: int, scores: np.ndarray) -> list[Any]:
+        answer = predicted_label(scores, self.data.classes, self.data.output)
+        return [";".join(self.data.segments[owner].labels), answer, *scores.tolist()]
 
     def write(self, folder: Path) -> None:
-        from fsconv.training import plots
-
         for name, rows in self.tables.items():
             header = list(dict.fromkeys(key for row in rows for key in row)) or ["filter"]
             write_table(folder / f"{name}.csv", header, ([row.get(key) for key in header] for row in rows))
-        header = ["filter", "fold", "seed", "name", "group", "label", "called"]
-        write_table(folder / "scores.csv", header + [f"score_{c}" for c in self.data.classes], self._scores())
+        header = ["filter", "fold", "seed", "name", "group", *self._score_columns()]
+        write_table(folder / "scores.csv", header, self._scores())
         shapes = {
             method.name: [{"fold": each.fold, "shapes": each.record.get("shapes")} for each in method.results]
             for method in self.methods
@@ -242,20 +253,29 @@ class Report:
         whole |= {"data": summarise(self.data, self.unit), "only_folds": self.only_folds}
         write_json(folder / "report.json", whole)
         write_omissions(folder / "skipped.csv", self.data.omissions)
+        self._draw(folder)
+
+    def _draw(self, folder: Path) -> None:
+        from fsconv.training import plots
+
         if curves := self.tables.get("thresholds"):
             plots.draw_thresholds(folder / "thresholds.png", curves)
-        plots.draw_epochs(folder / "epochs.png", self.tables["epochs"], self.unit)
+        titles = {"window_accuracy": "held-out windows right", "accuracy": f"held-out {self.unit}s right"}
+        plots.draw_epochs(folder / "epochs.png", self.tables["epochs"], titles)
         if self.data.output != "multilabel":
             matrices = {entry.name: self.confusion(entry) for entry in self.entries}
             plots.draw_confusion(folder / "confusion.png", matrices, self.data.classes)
 
     def __str__(self) -> str:
+        blocks = [aligned(lines) for lines in self._blocks() if len(lines) > 1]
+        return "\n\n".join([*blocks, describe(summarise(self.data, self.unit), self.notes)])
+
+    def _blocks(self) -> list[list[list[str]]]:
+        """The printed tables, each as its lines of cells."""
         units = {"": self.unit}  # by the prefix of their columns
         if any(row["window_count"] != row["count"] for row in self.tables["summary"]):
             units["window_"] = "window"
-        tables = self._accuracy_lines(units), self._difference_lines(units), self._extra_lines()
-        blocks = [aligned(lines) for lines in tables if len(lines) > 1]
-        return "\n\n".join([*blocks, describe(summarise(self.data, self.unit), self.notes)])
+        return [self._accuracy_lines(units), self._difference_lines(units), self._extra_lines()]
 
     def _accuracy_lines(self, units: dict[str, str]) -> list[list[str]]:
         headings = [f"{unit}s right (95% interval)" for unit in units.values()]

@@ -7,6 +7,9 @@ import numpy as np
 from scipy.sparse import coo_array
 
 from fsconv.data.dataset import Segment
+from fsconv.data.errors import InputError
+from fsconv.data.progress import listing
+from fsconv.fields.interfaces import Reader
 
 
 def numbered(values: Iterable[Hashable]) -> np.ndarray:
@@ -59,6 +62,23 @@ def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list
             parts[groups == groups[i]] = 0
             learnable.update(segments[i].labels or [""])
     return divide(segments, parts, 1)
+
+
+def in_test_groups(reader: Reader, names: Sequence[str]) -> np.ndarray:
+    """Boolean (N,): the reader's segments that --test-groups holds out, with all others of their groups."""
+    segments = reader.data.segments
+    groups: set[str] = set()
+    for name in map(str.strip, names):
+        named = {segment.group for segment in segments if reader.is_in_group(segment, name)}
+        if not named:
+            known = listing(list(dict.fromkeys(segment.group for segment in segments)), 10)
+            raise InputError(f"--test-groups: there is no group {name!r}; the groups are {known}")
+        groups |= named
+    held = np.array([segment.group in groups for segment in segments])
+    learnable = {label for segment in compress(segments, ~held) for label in segment.labels}
+    if lost := [name for name in reader.data.classes if name not in learnable]:
+        raise InputError(f"--test-groups leaves nothing of {listing(lost, 10)} to train on")
+    return held
 
 
 def divide(segments: Sequence[Segment], parts: np.ndarray, part: int) -> tuple[list[Segment], list[Segment]]:

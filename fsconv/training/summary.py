@@ -21,6 +21,7 @@ def summarise(data: Dataset, unit: str, held_out: Sequence[Segment] = ()) -> dic
     ]
     return {
         "unit": unit,
+        "output": data.output,
         "tables": list(dict.fromkeys(map(str, data.tables))),
         "classes": {name: {"count": totals[name], "held_out": held[name]} for name in data.classes},
         "background": {"count": totals[None], "held_out": held[None]},
@@ -49,7 +50,7 @@ def describe(summary: Mapping[str, Any], notes: Sequence[str]) -> str:
     sizes = f"the largest: {largest}" if largest else f"each of one {unit}"
     sections = {
         "tables": shortened(summary["tables"]) or ["none"],
-        "classes": class_lines,
+        "target" if summary.get("output") == "value" else "classes": class_lines,
         "groups": [f"{groups['count']}; {sizes}"],
         "left out": shortened([Omission(**fields) for fields in summary["omissions"]]) or ["nothing"],
         "notes": notes,

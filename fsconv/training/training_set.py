@@ -25,6 +25,7 @@ from fsconv.training.divergence import has_diverged
 from fsconv.training.loop import Trainer, Watcher
 from fsconv.training.model import Model
 from fsconv.training.processes import broadcast_from_rank0, load_on_rank0, world
+from fsconv.training.regression import Scale
 from fsconv.training.splits import group_numbers
 
 
@@ -78,6 +79,8 @@ class TrainingSet:
         if self.earlier:
             model = replace(self.earlier, pipeline=model.pipeline, nets=[])
         model.precision = recipe.precision
+        if data.output == "value" and not self.earlier:
+            model.scale = Scale.of(self.segments)
         if config.filter == "refined":
             model.shapes = self._refined_shapes(config, model, Path(f"{checkpoint}.shapes"), title)
         histories, diverged = [], False
@@ -142,7 +145,7 @@ class TrainingSet:
         windows = Windows(pipeline, segments)
         for segment, position in windows:
             digest.update(pipeline.example(segment, position, None).tobytes())
-        if self.reader.data.output == "multilabel":  # where labels depend on the window, too
+        if self.reader.data.output in ("multilabel", "value"):  # where the labels do not tell the targets
             digest.update(pipeline.targets(windows, self.reader.data.classes).tobytes())
         return digest.hexdigest()
 
