@@ -38,7 +38,7 @@ class Row:
 
     cells: dict[str, str]
     path: Path
-    line: int
+    line: int | None
     separator: str = "\t"
     decimal_marks: frozenset[str] = frozenset()  # those that the table's numbers are seen to use
 

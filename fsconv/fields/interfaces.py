@@ -134,7 +134,10 @@ class Scanner(ABC, Generic[P, F]):
 
     @abstractmethod
     def header(self) -> Sequence[str]:
-        """The table's columns, one of them `label`. Raise InputError here to refuse the whole job."""
+        """The table's columns, with `label` for classes. Raise InputError here to refuse the whole job."""
+
+    def check_inputs(self, files: Sequence[Path]) -> None:
+        """Raise InputError if these files cannot be scored into `out`. No work has been done yet."""
 
     def writer(self, file: TextIO) -> Callable[[Row], None]:
         """The function that writes the header and each row into `file`: the place for another format."""
@@ -201,5 +204,5 @@ class Parts(NamedTuple):
 
     reader: type[Reader]
     fit: type
-    pipeline: type[Pipeline]
+    pipeline: Callable[[Any, Any], Pipeline]  # a class, or a function that chooses one by (preset, fit)
     scanner: type[Scanner]

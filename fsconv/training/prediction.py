@@ -69,6 +69,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     if run.clips is not None:
         _clips(Path(run.clips), table).check()
     files = _inputs(given, scanner.suffixes, outputs)
+    scanner.check_inputs(files)
     stamps = [stamp(path) for path in named if path.is_file()]
     settings = __version__, stamps, run.combine, run.precision, scanner.clips, repr(sorted(options.items()))
 

@@ -46,13 +46,19 @@ def read_bed(path: Path, genome: Genome, size: int, label: str | None) -> Iterat
         record = Record(cells.get("name", ""), _place(region, genome), chrom=region.chrom, strand=strand)
         record.columns, record.pos, record.region = cells, region.centre + 1, (region.start, region.end)
         record.label = next((cells[key] for key in keys if cells.get(key, ".") != "."), "")
+        record.line = region.line
         if record.status == OK:
             first = region.centre - ((size - 1) // 2 if strand == "-" else size // 2)
-            codes = genome.window(genome.contig(region.chrom) or "", first, size)
-            record.codes = reverse_complement(codes) if strand == "-" else codes
-            record.span = (first, first + size)
-            record.status = content_status(codes)
+            fill_window(record, genome, first, size)
         yield record
+
+
+def fill_window(record: Record, genome: Genome, first: int, size: int) -> None:
+    """Give a record the window that starts at `first` on its contig, as read along its strand."""
+    codes = genome.window(genome.contig(record.chrom) or "", first, size)
+    record.codes = reverse_complement(codes) if record.strand == "-" else codes
+    record.span = (first, first + size)
+    record.status = content_status(codes)
 
 
 def _place(region: _Region, genome: Genome) -> str:

@@ -21,6 +21,8 @@ class Origin(NamedTuple):
     region: tuple[int, int] | None  # of a BED line
     strand: str
     stranded: bool | None  # None if the file cannot tell
+    written: str = ""  # the chromosome, as the file names it
+    centre: int | None = None  # of a site's window, counted from 0
 
 
 def group_sequences(data: Dataset) -> None:

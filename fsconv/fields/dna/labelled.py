@@ -1,55 +1,101 @@
 """A training set from DNA files: which files, and which labels."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from fsconv.data.conflicts import leave_out_conflicts
+import numpy as np
+
+from fsconv.data.conflicts import MAX_CONFLICTS, leave_out_conflicts
 from fsconv.data.dataset import Dataset, Segment, Span, digest_of
 from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
-from fsconv.data.labels import folder_labels
+from fsconv.data.labels import folder_labels, is_missing
 from fsconv.data.omissions import Omission
-from fsconv.data.progress import progress
+from fsconv.data.progress import counted, progress
 from fsconv.data.receipts import receipt_of
+from fsconv.data.table import Row, with_decimal_marks
+from fsconv.fields.dna.alleles import on_other_strand, variant_codes
 from fsconv.fields.dna.bases import reverse_complement
+from fsconv.fields.dna.bed import fill_window
 from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.grouping import Origin, group_sequences
-from fsconv.fields.dna.record import NO_LABEL, OK, OTHER_LABEL, Record, contig_key, describe
-from fsconv.fields.dna.source import BED, FASTA, SITES, SUFFIXES, UNREAD, check_sites, read_records
+from fsconv.fields.dna.peaks import draw_negatives, gc_share, labels_at_centres
+from fsconv.fields.dna.record import NEGATIVE, NO_LABEL, OK, OTHER_LABEL, Record, contig_key, describe
+from fsconv.fields.dna.source import BED, FASTA, SITES, SUFFIXES, UNREAD, VCF, check_sites, read_records
+
+PEAK, BACKGROUND = "peak", "background"  # the classes of a lone peak file
+MAX_VALUE = 1e30  # float32 holds the differences of such values
 
 
 def read_labelled(
-    paths: Sequence[Path], data: Dataset, genome: Genome | None, size: int, label: str | None
-) -> None:
-    """Add the files' records to `data`. A variant is its alternative window of `size` bases.
+    paths: Sequence[Path],
+    data: Dataset,
+    genome: Genome | None,
+    size: int,
+    label: str | None,
+    target: str | None = None,
+) -> bool:
+    """Add the files' records to `data`, with windows of `size` bases around sites.
 
-    Either every file's records carry labels, or each file is one class.
+    Either every file's records carry labels, or values under `target`, or each file is one class.
+    Returns whether all are variants, and so are laid out as in `alleles`. Among other records, a variant is
+    its alternative window.
     """
     found = {path: _choose_files(path, genome, data) for path in paths}
     files = list(dict.fromkeys(itertools.chain(*found.values())))
     for path in files:
         check_sites(path, genome)
-    reader = _Reader(data, genome, size, label)
+    variants = all(suffix(path) in VCF for path in files)
+    reader = _Reader(data, genome, size, label, target, variants)
     unlabelled = [path for path in files if not reader.has_labels(path)]
     if not unlabelled or (data.class_names.unlabelled and len(unlabelled) < len(files)):
         for path in files:
             given = data.class_names.unlabelled if path in unlabelled else None
             reader.add_file(path, lambda record, given=given: given or record.label)  # type: ignore[misc]
-    elif label or len(unlabelled) < len(files):
+    elif reader.label or len(unlabelled) < len(files):
         raise reader.no_labels(unlabelled[0], "label the records of every file, or of none")
     elif len(files) > 1:
         for path, name in folder_labels(found, named_files=True).items():
             reader.add_file(path, lambda record, name=name: name)  # type: ignore[misc]
     elif suffix(files[0]) in BED and reader.repeats_names(files[0]):
         reader.add_file(files[0], lambda record: record.name)
+    elif suffix(files[0]) in BED:
+        reader.add_file(files[0], lambda record: data.class_names.unlabelled or PEAK)
     else:
         way_out = "add a file for each other class, such as negatives, since one file is one class"
         raise reader.no_labels(files[0], way_out)
     data.tables += files
-    leave_out_conflicts(data, _shared_regions(data.segments))
+    if target:
+        data.output = "value"
+    elif data.segments and all(suffix(path) in BED for path in files):
+        _settle_regions(reader)
+    else:
+        leave_out_conflicts(data, _shared_regions(data.segments))
     group_sequences(data)
+    return variants
+
+
+def _settle_regions(reader: "_Reader") -> None:
+    """Regions are peaks of one class, marks that overlap, or classes that exclude each other."""
+    data = reader.data
+    marks = [segment for segment in data.segments if not NEGATIVE.search(segment.labels[0])]
+    overlapping = sum(len(labels) > 1 for labels in labels_at_centres(marks).values())
+    if len({segment.labels for segment in data.segments}) == 1:
+        reader.add_negatives((BACKGROUND,))
+    elif overlapping > MAX_CONFLICTS * len(marks):
+        has_negatives = len(marks) < len(data.segments)
+        for segment, labels in labels_at_centres(data.segments).items():
+            segment.labels = tuple(label for label in labels if not NEGATIVE.search(label))
+        # A site that several files list is one sample.
+        data.segments[:] = {(each.span, each.info.strand): each for each in data.segments}.values()
+        data.output = "multilabel"
+        data.notes.append(f"{overlapping:,} of {len(marks):,} regions overlap, so each mark has a score.")
+        if not has_negatives:
+            reader.add_negatives(())
+    else:
+        leave_out_conflicts(data, _shared_regions(data.segments))
 
 
 def _choose_files(path: Path, genome: Genome | None, data: Dataset) -> list[Path]:
@@ -72,8 +118,21 @@ def _choose_files(path: Path, genome: Genome | None, data: Dataset) -> list[Path
 
 
 class _Reader:
-    def __init__(self, data: Dataset, genome: Genome | None, size: int, label: str | None):
-        self.data, self.genome, self.size, self.label = data, genome, size, label
+    def __init__(
+        self,
+        data: Dataset,
+        genome: Genome | None,
+        size: int,
+        label: str | None,
+        target: str | None,
+        variants: bool,
+    ):
+        self.data, self.genome, self.size, self.variants = data, genome, size, variants
+        self.label, self.target = target or label, target
+        self.regions: dict[str | None, list[tuple[int, int]]] = defaultdict(list)  # by contig, used or not
+
+    def contig(self, chrom: str) -> str | None:
+        return self.genome.contig(chrom) if self.genome else None
 
     def records(self, path: Path) -> Iterator[Record]:
         return read_records(path, self.genome, self.size, self.label, labelled=True)
@@ -92,42 +151,97 @@ class _Reader:
         records = itertools.islice(self.records(path), 1000)
         columns = list(dict.fromkeys(key for record in records for key in record.columns))
         columns = [key for key in columns if not key.isdecimal()]  # BED's columns also go by number
+        option = "target" if self.target else "label"
         return InputError(
             f"no record has a value for {self.label or 'label'!r}; give the right column or INFO key as "
-            f"the label option (found: {', '.join(columns[:30]) or 'none'}), or else {way_out}",
+            f"the {option} option (found: {', '.join(columns[:30]) or 'none'}), "
+            f"or else {way_out}",
             path,
         )
 
     def add_file(self, path: Path, label_of: Callable[[Record], str]) -> None:
         statuses: Counter[str] = Counter()
+        cells: dict[Segment, Row] = {}  # of the values, which are read once the decimal mark is known
         for record in progress(self.records(path), path.name, unit="record"):
-            if self.data.class_names.leaves_out(label_of(record)):
+            if record.region:
+                self.regions[self.contig(record.chrom)].append(record.region)
+            if not self.target and self.data.class_names.leaves_out(label_of(record)):
                 statuses[OTHER_LABEL] += 1
                 continue
-            name = self.data.class_names.of(label_of(record))
+            if self.target:
+                name = None if is_missing(record.label) else self.target
+            else:
+                name = self.data.class_names.of(label_of(record))
             statuses[NO_LABEL if name is None else record.status] += 1
             if name is not None and record.status == OK:
-                self._add_record(record, name, path)
+                segment = self._add_record(record, (name,), path)
+                if self.target:
+                    cells[segment] = Row({name: record.label}, path, record.line)
+        if self.target:
+            _set_values(cells, self.target)
         if not statuses.pop(OK, 0) and not statuses[OTHER_LABEL]:
             unused = ", ".join(f"{count:,} {status}" for status, count in statuses.items())
             raise InputError(f"there is no record to train on ({unused or 'it is empty'})", path)
         self.data.omissions += [Omission(path, describe(s), records=count) for s, count in statuses.items()]
 
-    def _add_record(self, record: Record, label: str, path: Path) -> None:
+    def add_negatives(self, labels: tuple[str, ...]) -> None:
+        """Add a window of the genome for each peak, on its contig and strand, with its share of G and C."""
+        assert self.genome is not None
+        by_contig = defaultdict(list)
+        for peak in self.data.segments:
+            by_contig[self.contig(peak.info.written) or ""].append(peak)
+        rng = np.random.default_rng(0)  # the negatives are data, which every seed and fold must share
+        peaks, shares = len(self.data.segments), []
+        for contig, members in progress(by_contig.items(), "drawing negatives", unit="contig"):
+            avoided = np.array(self.regions[contig])
+            for peak, start in draw_negatives(members, avoided, self.genome, contig, rng):
+                record = Record("", chrom=peak.info.written, strand=peak.info.strand, columns=peak.columns)
+                record.pos = start + self.size // 2 + 1
+                fill_window(record, self.genome, start, self.size)
+                negative = self._add_record(record, labels, self.genome.path)
+                shares.append((gc_share(peak.data), gc_share(negative.data)))
+        if labels and 2 * len(shares) < peaks:
+            raise InputError(
+                f"between the {peaks:,} peaks there is room for only {len(shares):,} negatives of "
+                f"{self.size:,} bases; give a smaller --size, or add a file of negatives",
+                self.genome.path,
+            )
+        if shares:
+            of_peaks, of_negatives = np.mean(shares, 0)
+            self.data.notes.append(
+                f"Drew {counted(len(shares), 'negative')} from the genome, with {of_negatives:.1%} G and C "
+                f"against the peaks' {of_peaks:.1%}."
+            )
+
+    def _add_record(self, record: Record, labels: tuple[str, ...], path: Path) -> Segment:
         codes = record.codes if record.alt_codes is None else record.alt_codes
         assert codes is not None
+        if self.variants:
+            codes = variant_codes(record)
         name, is_site = record.name, record.pos is not None
-        if is_site and name in ("", ".", label):
+        if is_site and name in ("", ".", *labels):
             name = f"{record.chrom}:{record.pos}"
             if record.alt:
                 name += f":{record.ref}>{record.alt}"
-        contig = self.genome.contig(record.chrom) if self.genome else None
-        chrom = contig_key(contig or record.chrom)
-        origin = Origin(chrom, record.region, record.strand, bool(record.strand) if is_site else None)
-        segment = self.data.add(codes, label, name=name, path=path, columns=record.columns, info=origin)
+        chrom = contig_key(self.contig(record.chrom) or record.chrom)
+        stranded, centre = (None, None) if record.pos is None else (bool(record.strand), record.pos - 1)
+        origin = Origin(chrom, record.region, record.strand, stranded, record.chrom, centre)
+        segment = self.data.add(codes, labels, name=name, path=path, columns=record.columns, info=origin)
         segment.span = Span(chrom, *record.span) if record.span else None
         # A sequence is the same DNA as its reverse complement.
-        segment.identity = min(segment.digest, digest_of(reverse_complement(codes)))
+        mirrored = on_other_strand(codes) if self.variants else reverse_complement(codes)
+        segment.identity = min(segment.digest, digest_of(mirrored))
+        return segment
+
+
+def _set_values(cells: dict[Segment, Row], key: str) -> None:
+    """Give the segments of one file the numbers that their cells hold under `key`."""
+    for segment, row in zip(cells, with_decimal_marks(cells.values(), [key]), strict=True):
+        if "," in row[key] and suffix(row.path) in VCF:  # where a comma is never a decimal mark
+            raise row.error(f"the {key} {row[key][:40]!r} is a list; declare one value an allele, Number=A")
+        segment.value = row.number(key)
+        if abs(segment.value) > MAX_VALUE:
+            raise row.error(f"the {key} {row[key][:40]!r} is beyond {MAX_VALUE:g}; learn its logarithm")
 
 
 def _shared_regions(segments: Sequence[Segment]) -> Iterator[tuple[Segment, Segment]]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from fsconv.data.errors import InputError
 from fsconv.fields.options import option
 from fsconv.fields.preset import Preset, Recipe
 
@@ -26,6 +27,7 @@ class Gene(Preset):
 
     genome: str | None = option(None, "the reference FASTA, for BED and VCF files", "predict")
     label: str | None = option(None, "the INFO key or column that holds the classes")
+    target: str | None = option(None, "the INFO key or column that holds a number to learn, and no classes")
     positive: str | None = option(None, "which of two classes the score is for")
     size: int | None = option(
         None, "bases a window; by default 2001 at sites, else the median length", low=MIN_SIZE, high=MAX_SIZE
@@ -38,3 +40,12 @@ class Gene(Preset):
     norm: bool = option(True, "batch normalisation after each pool", "net")
     width: float = option(1.0, "scales the number of channels", "net", 0.01, 16)
     dropout: float = option(0.0, "dropout before the output layer", "net", 0, 0.95)
+    place: bool | None = option(
+        None,
+        "the larger network for variants, which reads the whole window; by default not for --target",
+        "fit",
+    )
+
+    def __post_init__(self) -> None:
+        if self.target and (self.label or self.positive):
+            raise InputError("--target learns a number, and --label and --positive are for classes")

@@ -1,6 +1,5 @@
 """Labelled DNA as a data set: its classes, its window and its strands."""
 
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,25 +16,22 @@ from fsconv.fields.dna.kmers import looks_stranded
 from fsconv.fields.dna.labelled import read_labelled
 from fsconv.fields.dna.pipeline import GeneFit
 from fsconv.fields.dna.preset import MAX_SIZE, MIN_SIZE, Gene
+from fsconv.fields.dna.record import NEGATIVE, contig_key
 from fsconv.fields.interfaces import Reader
 
 SITE_SIZE = 2001
 STRAND_SAMPLE = 1000  # sequences of each class
-_NEGATIVE = re.compile(
-    r"(^|[\W_])(0|-1|false|no|not|non\w*|neg|negs|negatives?|random|background|bg|controls?|shuffled|decoys?"
-    r"|inactive|benign|neutral|other)($|[\W_\d])",
-    re.IGNORECASE,
-)
 
 
 class GeneReader(Reader[Gene, GeneFit]):
     def read(self, preset: Gene, paths: Sequence[Path]) -> None:
         genome = None if preset.genome is None else Genome(preset.genome)
-        read_labelled(paths, self.data, genome, preset.size or SITE_SIZE, preset.label)
+        site_size = preset.size or SITE_SIZE
+        self.variants = read_labelled(paths, self.data, genome, site_size, preset.label, preset.target)
         order_classes(self.data, preset.positive)
         self.genome_fingerprint = genome.fingerprint() if genome else None
         median = statistics.median_high(len(segment.data) for segment in self.data.segments)
-        self.size = preset.size or min(max(median, MIN_SIZE), MAX_SIZE)
+        self.size = site_size if self.variants else preset.size or min(max(median, MIN_SIZE), MAX_SIZE)
 
     def fit(self, preset: Gene, segments: Sequence[Segment], rng: np.random.Generator) -> GeneFit:
         stranded = preset.strand == "given"
@@ -46,17 +42,25 @@ class GeneReader(Reader[Gene, GeneFit]):
                 if stranded
                 else "Unstranded data: using both strands."
             )
-        return GeneFit(self.size, not stranded, self.genome_fingerprint)
+        return GeneFit(self.size, not stranded, self.genome_fingerprint, self.variants)
+
+    def is_in_group(self, segment: Segment, name: str) -> bool:
+        """A chromosome can be named in any spelling, and whatever the groups are."""
+        origin = segment.info
+        is_chromosome = bool(origin.chrom) and contig_key(name) in (origin.chrom, contig_key(origin.written))
+        return is_chromosome or super().is_in_group(segment, name)
 
 
 def order_classes(data: Dataset, positive: str | None) -> None:
     """Set the classes and the output: with two, one logit for the positive class, which comes second."""
-    classes = sorted({segment.labels[0] for segment in data.segments})
+    classes = sorted({label for segment in data.segments for label in segment.labels})
+    if positive is not None and data.output == "multilabel":
+        raise InputError("--positive is for two classes that exclude each other, and these regions overlap")
     if positive is not None and (len(classes) > 2 or not any(same_class(x, positive) for x in classes)):
         shown = listing([name[:40] for name in classes], 10)
         raise InputError(f"--positive {positive} must be one of two classes, and the classes are {shown}")
-    if len(classes) == 2:
-        classes.sort(key=lambda name: same_class(name, positive) if positive else not _NEGATIVE.search(name))
+    if len(classes) == 2 and data.output == "softmax":
+        classes.sort(key=lambda name: same_class(name, positive) if positive else not NEGATIVE.search(name))
         data.output = "logit"
         data.notes.append(f"The positive class is {classes[1]!r}; --positive changes that.")
     data.classes = classes

@@ -23,6 +23,11 @@ CAUSES = {
     NO_LABEL: "the label is missing",
     OTHER_LABEL: NOT_SELECTED,
 }
+NEGATIVE = re.compile(
+    r"(^|[\W_])(0|-1|false|no|not|non\w*|neg|negs|negatives?|random|background|bg|controls?|shuffled|decoys?"
+    r"|inactive|benign|neutral|other)($|[\W_\d])",
+    re.IGNORECASE,
+)
 
 
 @dataclass(slots=True)
@@ -42,6 +47,7 @@ class Record:
     strand: str = ""
     ref: str = ""
     alt: str = ""
+    line: int | None = None  # in its file, if that has labels and lines
 
 
 def content_status(codes: np.ndarray) -> str:

@@ -60,6 +60,7 @@ def read_sequence_table(path: Path, label: str | None) -> Iterator[Record]:
             columns={column: cell for column, cell in row.cells.items() if cell != text},
             chrom=chrom if is_missing(row.get("chrom")) else row.get("chrom"),
             span=span,
+            line=row.line,
         )
 
 

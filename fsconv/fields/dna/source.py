@@ -48,7 +48,7 @@ def read_records(
     raise InputError(f"its name must tell the format: {', '.join(SUFFIXES)}, each with or without .gz", path)
 
 
-def estimate_windows(path: Path, size: int) -> int | None:
+def estimate_windows(path: Path, size: int, per_variant: int = 2) -> int | None:
     """Roughly how many windows a file gives, from one quick pass over its text."""
     kind = suffix(path)
     if kind == ".bcf" or kind not in SUFFIXES:
@@ -59,7 +59,7 @@ def estimate_windows(path: Path, size: int) -> int | None:
             records += chunk.count(">" if kind in FASTA else "\n")
             characters += len(chunk)
     if kind in SITES:
-        return records * (2 if kind in VCF else 1)
+        return records * (per_variant if kind in VCF else 1)
     # Headers and line ends are no bases, so go by the text's length only where sequences are clearly long.
     return characters // size if characters > 2 * size * records else records
 

@@ -17,7 +17,7 @@ import pysam
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import open_text, suffix
-from fsconv.data.table import column_key
+from fsconv.data.table import column_key, unquoted
 from fsconv.fields.dna.faidx import compression, quiet_htslib
 from fsconv.fields.dna.record import parse_position
 
@@ -37,6 +37,7 @@ class Variant:
     alts: list[str]
     info: str
     numbers: dict[str, str]  # the header's Number for each INFO key
+    cells: list[str]  # the eight columns, and if the samples are read, the rest of the line
 
     def values(self, allele: int) -> dict[str, str | None]:
         """The INFO values that belong to one ALT allele. A key that stands alone has None."""
@@ -72,14 +73,14 @@ class Variant:
         return value or ""
 
 
-def read_variants(path: Path) -> Iterator[Variant]:
+def read_variants(path: Path, samples: bool = False) -> Iterator[Variant]:
     is_bcf = suffix(path) == ".bcf"
     numbers: dict[str, str] = {}
     has_header = False
-    for count, text in enumerate(_bcf_lines(path) if is_bcf else _text_lines(path), 1):
+    for count, text in enumerate(_lines(path, samples), 1):
         line = None if is_bcf else count
-        # Spreadsheets quote the cells that have commas. The samples' columns are not needed.
-        cells = [cell.strip().strip('"') for cell in text.split("\t", 8)[:8]]
+        columns = text.split("\t", 8)
+        cells = [cell.strip().strip('"') for cell in columns[:8]]  # spreadsheets quote cells with commas
         if declared := _DECLARATION.match(text):
             numbers[declared[1]] = declared[2]
         elif cells[0].upper().startswith("#CHROM"):
@@ -97,9 +98,28 @@ def read_variants(path: Path) -> Iterator[Variant]:
             if position is None:
                 raise InputError(f"the POS {pos[:40]!r} is not a whole number", path, line)
             name = "" if name == "." else name
-            yield Variant(line, chrom, position, name, ref, alts.split(","), info, numbers)
+            if samples and len(columns) > 8 and (rest := columns[8].rstrip()):
+                cells += map(unquoted, rest.split("\t"))
+            yield Variant(line, chrom, position, name, ref, alts.split(","), info, numbers, cells)
     if not has_header:
         raise InputError("there is no #CHROM line, so this is no VCF file", path)
+
+
+def header_lines(path: Path) -> list[str]:
+    """The `##` lines of a valid file, and last its `#CHROM` line."""
+    lines = []
+    for text in _lines(path, samples=True):
+        cells = [unquoted(cell) for cell in text.strip().split("\t")]
+        if cells[0].upper().startswith("#CHROM"):
+            lines.append("\t".join([*_COLUMNS, *cells[8:]]))
+            break
+        if cells[0].startswith("##"):
+            lines.append("\t".join(cells))
+    return lines
+
+
+def _lines(path: Path, samples: bool) -> Iterator[str]:
+    return _bcf_lines(path, samples) if suffix(path) == ".bcf" else _text_lines(path)
 
 
 def _text_lines(path: Path) -> Iterator[str]:
@@ -107,7 +127,7 @@ def _text_lines(path: Path) -> Iterator[str]:
         yield from file
 
 
-def _bcf_lines(path: Path) -> Iterator[str]:
+def _bcf_lines(path: Path, samples: bool) -> Iterator[str]:
     opener = gzip.open if compression(path) else open
     try:
         # htslib goes by a file's content and name, and some of either make it fetch URLs.
@@ -116,7 +136,7 @@ def _bcf_lines(path: Path) -> Iterator[str]:
             if content.read(4) != b"BCF\x02":
                 raise InputError("this is no BCF file; the name of a text VCF ends in .vcf", path)
         with open(path, "rb") as raw, quiet_htslib():
-            file = pysam.VariantFile(raw.fileno(), drop_samples=True)  # type: ignore[arg-type]
+            file = pysam.VariantFile(raw.fileno(), drop_samples=not samples)  # type: ignore[arg-type]
             try:
                 yield from str(file.header).splitlines()
                 yield from map(str, file)

@@ -44,6 +44,7 @@ def read_vcf(path: Path, genome: Genome, size: int, label: str | None, labelled:
                 record.span = (start, start + reach)
                 record.status = content_status(record.codes)
             if labelled:
+                record.line = variant.line
                 values = variant.values(allele)
                 record.columns = {column_key(key): value or "" for key, value in values.items()}
                 try:

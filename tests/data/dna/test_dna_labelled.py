@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
+from fsconv.fields.dna.alleles import split_variant
 from fsconv.fields.dna.bases import encode, reverse_complement
 from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.kmers import looks_stranded
@@ -79,7 +80,7 @@ def test_what_is_left_out_is_counted(tmp_path):
     rows = variant(5, "Y=a", "AA,<DEL>") + variant(7, ".") + variant(9, "Y=b")
     data = load(tmp_path, {"a.vcf": HEADER + rows, **GENOME}, "Y")
     assert [segment.name for segment in data.segments] == ["1:5:N>AA", "1:9:N>AA"]
-    assert data.segments[0].data[32:34].tolist() == [0, 0]
+    assert split_variant(data.segments[0].data)[2][16:18].tolist() == [0, 0]
     assert [(omission.records, omission.cause.split()[-1]) for omission in data.omissions] == [
         (1, "(unsupported_allele)"),
         (1, "(no_label)"),
@@ -94,9 +95,9 @@ def test_what_is_left_out_is_counted(tmp_path):
         ({"a.fa": ">a\nAC\n", "b.fa": ">b\nNN\n"}, None, r"b.fa: .*no record to train on \(1 no_known_bases"),
         ({"a.pdf": ""}, None, "no file here ends in"),
         ({"a.csv": "y,sequence\n1,AC\n"}, None, "label option .found: y"),
-        ({"a.bed": "".join(f"1\t{n}\t99\tpeak{n}\n" for n in range(9)), **GENOME}, None, "such as negatives"),
-        ({"a.bed": "1\t5\t9\tx\n1\t5\t9\ty\n", **GENOME}, None, "both 'x' and 'y'"),
-        ({"x.bed": "1\t100\t200\n", "y.bed": "chr1\t120\t230\n", **GENOME}, None, "both 'x' and 'y'"),
+        ({"a.vcf": HEADER + variant(5, "."), **GENOME}, None, "such as negatives"),
+        ({"a.bed": "1\t5\t9\tno\n1\t5\t9\ty\n", **GENOME}, None, "both 'no' and 'y'"),
+        ({"no.bed": "1\t100\t200\n", "y.bed": "chr1\t120\t230\n", **GENOME}, None, "both 'no' and 'y'"),
         ({f"{s}/{c}.fa": ">a\nAC\n" for s in ("train", "test") for c in "ab"}, None, "are splits"),
         ({"train.csv": "label,sequence\n0,AC\n1,GG\n", "test.csv": "sequence\nTA\n"}, None, "every file"),
         ({"a.vcf": HEADER + variant(5, "CLNSIG=x"), **GENOME}, "SIG", "'SIG'.*found: clnsig"),
