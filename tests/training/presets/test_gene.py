@@ -196,7 +196,7 @@ def test_a_remembered_genome_must_be_the_same_one(tmp_path, monkeypatch):
     assert len(scored("m", Path("a.bed"), genome="chr.fa")) == 4
 
 
-@pytest.mark.parametrize("name", ["scores.vcf", "scores.BED", "scores.fa"])
+@pytest.mark.parametrize("name", ["scores.bcf", "scores.vcf", "scores.BED", "scores.fa"])
 def test_a_table_is_not_written_under_another_formats_name(model, folder, tmp_path, name):
     with pytest.raises(InputError, match=r"\.csv"):
         predict(model, folder / "random.fa", tmp_path / name)
