@@ -36,18 +36,19 @@ def read_labelled(
     size: int,
     label: str | None,
     target: str | None = None,
+    alleles: bool = True,
 ) -> bool:
     """Add the files' records to `data`, with windows of `size` bases around sites.
 
     Either every file's records carry labels, or values under `target`, or each file is one class.
-    Returns whether all are variants, and so are laid out as in `alleles`. Among other records, a variant is
-    its alternative window.
+    Returns whether the segments hold both alleles, as they do if `alleles` allows it and all are variants.
+    Otherwise a variant is its alternative window.
     """
     found = {path: _choose_files(path, genome, data) for path in paths}
     files = list(dict.fromkeys(itertools.chain(*found.values())))
     for path in files:
         check_sites(path, genome)
-    variants = all(suffix(path) in VCF for path in files)
+    variants = alleles and all(suffix(path) in VCF for path in files)
     reader = _Reader(data, genome, size, label, target, variants)
     unlabelled = [path for path in files if not reader.has_labels(path)]
     if not unlabelled or (data.class_names.unlabelled and len(unlabelled) < len(files)):

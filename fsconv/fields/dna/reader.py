@@ -27,7 +27,12 @@ class GeneReader(Reader[Gene, GeneFit]):
     def read(self, preset: Gene, paths: Sequence[Path]) -> None:
         genome = None if preset.genome is None else Genome(preset.genome)
         site_size = preset.size or SITE_SIZE
-        self.variants = read_labelled(paths, self.data, genome, site_size, preset.label, preset.target)
+        alleles = self.earlier is None or self.earlier.variants
+        self.variants = read_labelled(
+            paths, self.data, genome, site_size, preset.label, preset.target, alleles
+        )
+        if self.earlier and self.earlier.variants and not self.variants:
+            raise InputError("the model in --init has learnt from both alleles, so it needs VCF files alone")
         order_classes(self.data, preset.positive)
         self.genome_fingerprint = genome.fingerprint() if genome else None
         median = statistics.median_high(len(segment.data) for segment in self.data.segments)

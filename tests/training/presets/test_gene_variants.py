@@ -215,3 +215,14 @@ def test_an_annotated_vcf_keeps_its_records_and_has_the_tables_scores(folder, cl
         with pytest.raises(InputError):
             predict(folder / "classes", [tmp_path / name for name in inputs], tmp_path / out)
     assert (tmp_path / "in.vcf").read_text().splitlines() == [*header, *records]
+
+
+def test_going_on_from_a_model_keeps_its_scale_and_its_kind_of_input(folder, regressor, tmp_path):
+    options = {"genome": folder / "genome.fa", "init": folder / "number", "epochs": 1, "quiet": True}
+    lines = (folder / "known.vcf").read_text().splitlines(keepends=True)
+    (tmp_path / "few.vcf").write_text("".join(lines[:20]))
+    later = train(tmp_path / "few.vcf", "gene", tmp_path / "m", target="Y", **options)
+    assert later.scale == regressor.scale
+    (tmp_path / "a.csv").write_text("sequence,Y\nACGT,1\nGGGG,2\n")
+    with pytest.raises(InputError, match="VCF files alone"):
+        train(tmp_path / "a.csv", "gene", tmp_path / "m", target="Y", **options)
