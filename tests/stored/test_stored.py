@@ -34,7 +34,7 @@ def test_shapes_open_from_a_pickle_and_from_their_dictionaries():
 def test_a_design_opens_whole():
     design = Design.load(FOLDER / "shapes.json")
     assert f"{design}\n" == (FOLDER / "shapes.txt").read_text()
-    assert json.loads(design.to_json()) == json.loads((FOLDER / "shapes.json").read_text())
+    assert json.loads(design.to_json()) == json.loads((FOLDER / "shapes.json").read_text()) | {"version": 2}
 
 
 @pytest.mark.parametrize("name", MODELS)
