@@ -39,7 +39,7 @@ class DepthwiseConv {
   // The forward pass, or the input gradient.
   bool convolve(const View& bias, bool apply_relu) {
     std::atomic<bool> is_finite{true};
-    for_each_slab(tasks_.slabs.count(), [&](Index, Slab slab, ThreadScratch& scratch) {
+    for_each_slab(tasks_.convolution_parts(), [&](Index, Slab slab, ThreadScratch& scratch) {
       const float* const weights = pack_weights(slab.groups, bias, scratch.weights);
       if (!all_finite(weights, taps_ * kLanes)) is_finite = false;
       if (!is_finite) return;
@@ -52,10 +52,10 @@ class DepthwiseConv {
 
   bool weight_gradient(const View& bias_out) {
     const Index size = tasks_.vectors * packed_size();  // of the sums of one split
-    const Index splits = std::min(tasks_.slabs.count(), ceil_div(tasks_.wanted_tasks(), tasks_.vectors));
+    const TaskParts parts = tasks_.gradient_parts();
     Scratch memory;
-    double* const sums = memory.uninitialized<double>(splits * size);
-    for_each_slab(splits, [&](Index split, Slab slab, ThreadScratch& scratch) {
+    double* const sums = memory.uninitialized<double>(parts.splits * size);
+    for_each_slab(parts, [&](Index split, Slab slab, ThreadScratch& scratch) {
       double* const own_sums = sums + split * size + slab.groups.begin / kLanes * packed_size();
       if (slab.starts_split) std::fill_n(own_sums, packed_size(), 0.0);
       slab.staged_out = stage_packed(slab.out, scratch.out);
@@ -66,7 +66,7 @@ class DepthwiseConv {
     std::atomic<bool> is_finite{true};
     parallel_for(tasks_.vectors, tasks_.threads, [&](Index vector, int thread) {
       double* const own_sums = sums + vector * packed_size();
-      reduce_splits(own_sums, packed_size(), splits, size);
+      reduce_splits(own_sums, packed_size(), parts.splits, size);
       float* const rounded = scratch_[thread].weights.uninitialized(packed_size());
       std::copy_n(own_sums, packed_size(), rounded);
       if (!all_finite(rounded, packed_size())) is_finite = false;
@@ -79,7 +79,9 @@ class DepthwiseConv {
   }
 
  private:
-  struct ThreadScratch {
+  static constexpr Index kPrefetchTiles = 4;  // how far ahead the outputs are prefetched
+
+  struct alignas(kCacheLineBytes) ThreadScratch {
     Scratch weights, x, out;
     std::vector<LiveRun> runs;
   };
@@ -91,18 +93,18 @@ class DepthwiseConv {
     bool starts_split;
     const float* x;        // a vector for each pixel of the plane, pointing where the first output lies
     View out, staged_out;  // or their gradient
+    View next_x;           // the inputs that this thread will probably stage next
   };
 
   // Stages each vector of groups of each slab, and calls work(split, slab, scratch). The vectors are the
   // inner loop, since they share the gaps of their plane and, in channels-last, their pages.
   template <class Work>
-  void for_each_slab(Index splits, Work work) {
-    const Index vector_parts = std::min(tasks_.vectors, ceil_div(tasks_.wanted_tasks(), splits));
-    parallel_for(splits * vector_parts, tasks_.threads, [&](Index task, int thread) {
+  void for_each_slab(TaskParts parts, Work work) {
+    parallel_for(parts.splits * parts.vector_ranges, tasks_.threads, [&](Index task, int thread) {
       ThreadScratch& scratch = scratch_[thread];
-      const Index split = task / vector_parts;
-      const Range slabs = even_part(tasks_.slabs.count(), splits, split);
-      const Range vectors = even_part(tasks_.vectors, vector_parts, task % vector_parts);
+      const Index split = task / parts.vector_ranges;
+      const Range slabs = even_part(tasks_.slabs.count(), parts.splits, split);
+      const Range vectors = even_part(tasks_.vectors, parts.vector_ranges, task % parts.vector_ranges);
       for (Index index = slabs.begin; index < slabs.end; ++index) {
         const PaddedPlane plane = tasks_.plane_of(tasks_.slabs[index]);
         float* const x =
@@ -111,10 +113,18 @@ class DepthwiseConv {
           const Range groups = tasks_.groups_of(vector);
           stage_inputs(plane, groups, x, scratch.out);
           const View out = crop(in_lanes(tasks_.out, groups), plane.outputs);
-          work(split, Slab{plane, groups, index == slabs.begin, x, out, {}}, scratch);
+          work(split, Slab{plane, groups, index == slabs.begin, x, out, {}, inputs_after(index, vector)},
+               scratch);
         }
       }
     });
+  }
+
+  // The next vector's inputs at the outputs of a slab; after the last vector, those of the next slab.
+  View inputs_after(Index slab, Index vector) const {
+    const Index next = (slab * tasks_.vectors + vector + 1) % (tasks_.slabs.count() * tasks_.vectors);
+    return crop(in_lanes(tasks_.x, tasks_.groups_of(next % tasks_.vectors)),
+                tasks_.slabs[next / tasks_.vectors]);
   }
 
   // Some groups of a tensor, as the channels of one group.
@@ -213,8 +223,6 @@ class DepthwiseConv {
     strip.out_tile_step = out.stride[kDepth + inner];
     strip.bias = is_first ? weights + taps_ * kLanes : nullptr;
     strip.apply_relu = apply_relu && is_last;
-    const Range next_groups = tasks_.groups_of((slab.groups.begin / kLanes + 1) % tasks_.vectors);
-    const View next_x = crop(in_lanes(tasks_.x, next_groups), slab.plane.outputs);
 
     const Index size = out.size[kDepth + sweep.axis];
     const Index tiles = ceil_div(size, max_rows_);
@@ -231,8 +239,8 @@ class DepthwiseConv {
           at[outer] = strip.outer;
           strip.x.first = input_at(slab, n, at);
           strip.out.first = out.floats() + out.offset(n, at[0], at[1], at[2]);
-          strip.next_inputs = prefetch_at(next_x, n, at, sweep.axis, inner);
-          ++at[inner];
+          strip.next_inputs = prefetch_at(slab.next_x, n, at, sweep.axis, inner);
+          at[inner] += kPrefetchTiles;
           strip.next_outputs = prefetch_at(slab.out, n, at, sweep.axis, inner);
           micro_kernel(strip);
         }

@@ -15,6 +15,11 @@ FSCONV_TARGET_BEGIN
 // Each row of a tile takes two registers: its sum, and an input. The weight takes one more.
 constexpr int kMaxDepthwiseRows = FSCONV_REGISTERS * 7 / 16;
 
+// Into how many parts the slabs are divided, and the vectors of groups.
+struct TaskParts {
+  Index splits, vector_ranges;
+};
+
 // A task is one split of the slabs, for a range of vectors of groups. The stride is 1, and a group has one
 // channel.
 struct DepthwiseTasks {
@@ -46,10 +51,27 @@ struct DepthwiseTasks {
 
   Index groups() const { return weight.size[kGroup]; }
   Range groups_of(Index vector) const { return {vector * kLanes, std::min(groups(), (vector + 1) * kLanes)}; }
-  Index wanted_tasks() const { return tasks_for(threads, 4); }
   PaddedPlane plane_of(const Box& slab) const { return {slab, field.inputs_of(slab), field}; }
 
+  // Where the work divides evenly, each thread gets one part. Torch's operators divide the maps that way too,
+  // so a thread finds its part in its own cache, which counts where the cores share none.
+  TaskParts convolution_parts() const {
+    if (slabs.count() % threads == 0) return {threads, 1};
+    if (slabs.count() == 1 && vectors % threads == 0) return {1, threads};
+    return with_splits(slabs.count());
+  }
+
+  // Each split has sums of its own, so there are no more of them than the threads need.
+  TaskParts gradient_parts() const {
+    return with_splits(std::min(slabs.count(), ceil_div(wanted_tasks(), vectors)));
+  }
+
  private:
+  Index wanted_tasks() const { return tasks_for(threads, 4); }
+  TaskParts with_splits(Index splits) const {
+    return {splits, std::min(vectors, ceil_div(wanted_tasks(), splits))};
+  }
+
   // The taps that are live at some output. Those of a transposed convolution are mirrored.
   std::vector<Run> live_taps(const Geometry& geometry, bool transposed) const {
     const Index count = weight.size[kTap];

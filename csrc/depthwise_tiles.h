@@ -91,10 +91,14 @@ struct TileStrip {
 // The rows are neighbouring outputs along the sweep's axis.
 template <int kRows>
 struct DepthwiseForwardTile {
+  // Lines for the tile's pixels in channels-last maps, and in the largest tile for its groups in contiguous
+  // ones.
+  static constexpr int kPrefetchLines = kRows + kLanes / 8;
+
   static void run(TileStrip& strip) {
     for (Index inner = 0; inner < strip.count; ++inner) {
-      strip.next_inputs.request_and_advance<kRows + kLanes / 8, false>();
-      strip.next_outputs.request_and_advance<kRows + kLanes / 8, true>();
+      strip.next_inputs.request_and_advance<kPrefetchLines, false>();
+      strip.next_outputs.request_and_advance<kPrefetchLines, true>();
       InputLine start = strip.bias ? InputLine{strip.bias, 0} : InputLine{strip.out.first, strip.out.step};
       const LiveRun* run = strip.runs;
       do {

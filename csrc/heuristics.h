@@ -215,11 +215,15 @@ double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
   const bool is_grouped = estimate.kernel == Kernel::gemm_grouped;
   double factor = 1;
   if (is_grouped && is_weight_gradient) factor = cost::kGroupedGradient;
-  if (estimate.kernel == Kernel::gemm_dot)
+  if (estimate.kernel == Kernel::gemm_dot) {
     factor = is_weight_gradient ? cost::kDotGradient : cost::kDotConvolution;
+  }
   const bool pads_groups = is_grouped && tasks.groups() % kLanes != 0;
-  const Index staged_planes = (pads_groups || has_contiguous_rows(tasks.x) ? in_planes : 0) +
-                              (pads_groups || has_contiguous_rows(tasks.out) ? out_planes : 0);
+  // gemm_dot does too little with an input to hide even a change of dtype.
+  const bool converts_x = estimate.kernel == Kernel::gemm_dot && tasks.x.dtype != Dtype::f32;
+  const bool stages_x = pads_groups || converts_x || has_contiguous_rows(tasks.x);
+  const bool stages_out = pads_groups || has_contiguous_rows(tasks.out);
+  const Index staged_planes = (stages_x ? in_planes : 0) + (stages_out ? out_planes : 0);
   return factor * tiles + cost::kTransposeFloat * staged_planes;
 }
 
