@@ -1,5 +1,6 @@
 """The one timer, for the CPU and for CUDA."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -32,16 +33,18 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
     whatever compiles on its first call must have been called before. The others take turns for about
     `seconds` in all, and for at least MIN_ROUNDS rounds.
 
-    A short call runs once untimed at the start of each turn. Otherwise it would pay for the state in which
-    the call before it left the heap: whichever follows the peer that frees the most would look slowest.
+    A call pays for the state in which the one before it left the heap: in a fixed order, whichever follows
+    the peer that frees the most would look slowest. So each round has its own order, and a short call runs
+    once untimed at the start of its turn.
     """
     first = {name: time_call(call, device=device) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls if first[name] <= LONG_CALL}
 
     stop = time.perf_counter() + seconds
+    shuffler = random.Random(0)
     rounds = 0
     while samples and (rounds < MIN_ROUNDS or time.perf_counter() < stop):
-        for name, times in samples.items():
+        for name, times in shuffler.sample(list(samples.items()), len(samples)):
             latest = times[-1] if times else first[name]  # a first call can be mostly lazy imports
             repeats = _warm_up(calls[name], device) if latest <= SHORT_CALL else 1
             times.append(time_call(calls[name], repeats, device))

@@ -88,7 +88,8 @@ def test_calls_take_turns_and_a_long_one_runs_once(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
     seconds = timing.time_in_turns({"a": call_of(1), "b": call_of(2), "slow": call_of(60)}, seconds=0)
     assert seconds == {"a": 1, "b": 2, "slow": 60}
-    assert order == [1, 2, 60, 1, 2, 1, 2, 1, 2]
+    assert order[:3] == [1, 2, 60]
+    assert [sorted(order[start : start + 2]) for start in range(3, len(order), 2)] == [[1, 2]] * 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -22,7 +22,6 @@ TABLES = {
     "dense-engine": "dense_engine:boxes",
     "depthwise": "layers:depthwise",
     "depthwise-training": "layers:depthwise_training",
-    "winograd-engine": "winograd_engine:box_beside_ncnn",
     "random": "layers:random_layers",
     "tiny-calls": "overhead:tiny",
     "span": "overhead:span",

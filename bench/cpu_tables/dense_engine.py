@@ -1,10 +1,13 @@
-"""Dense 3x3 layers in inference, beside ncnn, an engine that has Winograd kernels too."""
+"""Dense 3x3 layers in inference, beside ncnn, an engine that has Winograd kernels too.
+
+ncnn is no dependency of fsconv. Without it, the table has our own figures alone, and says so.
+"""
 
 import time
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 
-import ncnn
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -16,13 +19,17 @@ from workloads import Workload
 import fsconv
 from cpu_tables import Run
 
-SIZES = ((64, 56), (128, 56), (128, 28), (256, 14), (512, 7))  # channels, and the side of the maps
+# The channels, and the side of the maps.
+SIZES = ((64, 56), (128, 56), (256, 56), (32, 224), (128, 28), (256, 14), (512, 7))
 SETTLE = 0.1  # seconds for one library's idle threads to stop spinning
 TURNS = 3
+PEERS = {"ncnn": True, "ncnn, F(2,3)": False}  # whether each may use larger tiles
 
 
 def ncnn_call(run: Run, layer: nn.Module, x: Tensor, larger_tiles: bool) -> Call:
     """ncnn's layer in float32, with the input and the output in its own packed layout."""
+    import ncnn
+
     weight = layer.shape.to_dense(layer.weight.detach()).numpy()
     options = f"0={len(weight)} 1=3 4=1 5=1 6={weight.size}"  # outputs, side, padding, bias, weights
     structure, values = run.folder / "box.param", run.folder / "box.bin"
@@ -58,26 +65,32 @@ def time_apart(calls: dict[str, Call], seconds: float) -> dict[str, float]:
     return {name: float(np.median(times)) for name, times in turns.items()}
 
 
+def relative_error(output: Tensor, exact: Tensor) -> float:
+    return float((output - exact).norm() / exact.norm())
+
+
 def boxes(run: Run) -> Iterator[Row]:
+    has_ncnn = find_spec("ncnn") is not None
+    if not has_ncnn:
+        run.notes.append("ncnn is not installed, so it was not timed: run `pip install ncnn`.")
     box = fsconv.shapes.box(3)
     names = {f"{channels} channels of {side} x {side}": (channels, side) for channels, side in SIZES}
     for name, (channels, side) in run.cases(names):
         workload = Workload(name, box, channels, channels, (side, side))
         layer = fsconv.freeze(workload.module("channels-last")).requires_grad_(False)
         x = workload.input(1, "channels-last")
-        peers = {"ncnn": ncnn_call(run, layer, x, True), "ncnn, F(2,3)": ncnn_call(run, layer, x, False)}
-
         exact = F.conv2d(x.double(), box.to_dense(layer.weight).double(), layer.bias.double(), padding=1)[0]
-        outputs = {"ours": layer(x)[0], "ncnn": torch.from_numpy(np.array(peers["ncnn"](False)))}
-        errors = {who: (output - exact).norm() / exact.norm() for who, output in outputs.items()}
-        if not errors["ncnn"] < 1e-4:
-            raise AssertionError(f"{name}: ncnn's output differs by {errors['ncnn']:.1e} of its norm")
+        errors = {"Our error": relative_error(layer(x)[0], exact)}
+        peers = {}
+        if has_ncnn:
+            peers = {peer: ncnn_call(run, layer, x, larger_tiles) for peer, larger_tiles in PEERS.items()}
+            error = relative_error(torch.from_numpy(np.array(peers["ncnn"](False))), exact)
+            if not error < 1e-4:
+                raise AssertionError(f"{name}: ncnn's output differs by {error:.1e} of its norm")
+            errors["ncnn's error"] = error
 
         seconds = time_apart({"ours": partial(layer, x), **peers}, run.seconds)
-        yield {
-            "Layer": name,
-            "ms": milliseconds(seconds["ours"]),
-            **{f"x {peer}": speed_up(seconds[peer] / seconds["ours"]) for peer in peers},
-            "Our error": f"{errors['ours']:.1e}",
-            "ncnn's error": f"{errors['ncnn']:.1e}",
-        }
+        row = {"Layer": name, "ms": milliseconds(seconds["ours"])}
+        for peer in PEERS:
+            row[f"x {peer}"] = speed_up(seconds[peer] / seconds["ours"]) if has_ncnn else "not installed"
+        yield row | {heading: f"{error:.1e}" for heading, error in errors.items()}
