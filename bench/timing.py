@@ -13,6 +13,7 @@ LONG_CALL = 3.0  # seconds. Such a call evens out its own noise, and its set-up 
 BURST = 0.005  # seconds. Shorter calls are repeated, so that the clock and the wait for a GPU don't count
 SHORT_CALL = 20 * BURST  # up to here, set-up or the page faults of fresh memory can be most of a call
 MIN_ROUNDS = 3
+WARM_UP_CALLS = 4  # malloc can take that many to hand a peer's freed memory back, which takes milliseconds
 
 
 def time_call(call: Call, repeats: int = 1, device: str = "cpu") -> float:
@@ -35,7 +36,7 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
 
     A call pays for the state in which the one before it left the heap: in a fixed order, whichever follows
     the peer that frees the most would look slowest. So each round has its own order, and a short call runs
-    once untimed at the start of its turn.
+    untimed at the start of its turn.
     """
     first = {name: time_call(call, device=device) for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls if first[name] <= LONG_CALL}
@@ -53,8 +54,11 @@ def time_in_turns(calls: Mapping[str, Call], seconds: float, device: str = "cpu"
 
 
 def _warm_up(call: Call, device: str) -> int:
-    """Runs the call once, and returns how many calls fill a burst."""
-    return max(1, round(BURST / time_call(call, device=device)))
+    """Runs the call a few times, and returns how many calls fill a burst."""
+    times = [time_call(call, device=device)]
+    while len(times) < WARM_UP_CALLS and sum(times) < WARM_UP_CALLS * BURST:
+        times.append(time_call(call, device=device))
+    return max(1, round(BURST / min(times)))
 
 
 def as_cuda_graph(call: Call) -> Call:
