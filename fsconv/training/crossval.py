@@ -104,6 +104,7 @@ def _assign_folds(readers: Sequence[Reader], run: Evaluation) -> np.ndarray:
     if any([(s.name, s.labels, s.group) for s in other.segments] != listing for other in others):
         raise InputError("the compared settings give different segments, so they cannot share folds")
     if run.test_groups:
+        data.notes.append(f"Fold 1 is --test-groups {','.join(run.test_groups)}, and fold 2 the rest.")
         return np.where(in_test_groups(readers[0], run.test_groups), 1, 2)
     fold_of = assign(data.segments, [1] * run.folds, run.seed) + 1
     if len(np.unique(fold_of)) < run.folds:

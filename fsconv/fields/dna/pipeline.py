@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fsconv.data.dataset import Segment
+from fsconv.data.errors import InputError
 from fsconv.fields.dna.alleles import on_other_strand, split_variant
 from fsconv.fields.dna.bases import cut, one_hot, reverse_complement, window_starts
 from fsconv.fields.dna.preset import POOL, Gene
-from fsconv.fields.dna.variant_net import Composition, VariantNet
+from fsconv.fields.dna.variant_net import ChangeAlone, PlaceAndChange
 from fsconv.fields.interfaces import Pipeline
 from fsconv.models import gene_net
 from fsconv.shape import Shape
@@ -21,6 +22,7 @@ from fsconv.shaping.layers import design_shapes
 
 RADIUS = 208  # leaves the last layer 13 lags each way
 MOTIF_RADIUS = 3  # of the one shape, if only the change is convolved; wider ones generalise worse
+MAX_CLASSES_WITHOUT_PLACE = 32  # each has a weight for every word
 UNCHANGED = 0.1  # share of the training variants that are shown without their change, to learn `ref_score`
 
 
@@ -31,7 +33,7 @@ class GeneFit:
     size: int  # bases in a window
     both_strands: bool
     genome_fingerprint: str | None = None
-    variants: bool = False  # whether the network takes both alleles, and so is a `VariantNet`
+    variants: bool = False  # whether the network takes both alleles
 
 
 class GenePipeline(Pipeline[Gene, GeneFit]):
@@ -105,8 +107,11 @@ class VariantPipeline(GenePipeline):
         return design_shapes(correlation, (1,), dfmax=dfmax)
 
     def build(self, shapes: Sequence[Shape], outputs: int) -> nn.Module:
-        place = super().build(shapes, outputs) if self.learns_place else Composition(outputs)
-        return VariantNet(place, shapes[0], outputs, self.preset.width, hidden=self.learns_place)
+        if self.learns_place:
+            return PlaceAndChange(super().build(shapes, outputs), shapes[0], outputs, self.preset.width)
+        if outputs > MAX_CLASSES_WITHOUT_PLACE:
+            raise InputError(f"--no-place is for at most {MAX_CLASSES_WITHOUT_PLACE} classes; leave it out")
+        return ChangeAlone(shapes[0], outputs, self.preset.width)
 
     def _on_other_strand(self, inputs: Tensor) -> Tensor:
         return torch.cat([part.flip(1, 2) for part in split_variant(inputs)], 2)

@@ -1,6 +1,11 @@
-"""The network for variants, which scores the place and the change."""
+"""The networks for variants, from one-hot variants (N, 4, L) as in `alleles` to logits (N, outputs).
+
+A network that pools a whole window hardly notices one base in it. So these score the change apart from the
+place, by what the stretch around ALT has and that around REF has not, and add the scores up.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsconv.fields.dna.alleles import STRETCH, split_variant
@@ -9,48 +14,96 @@ from fsconv.shape import Shape
 
 CHANNELS, HIDDEN = 256, 32  # at width 1
 THRESHOLD = 1.1  # about one word in thirty passes it at first, so that each channel stands for a motif
+WORD = 8  # bases; an even number
+SHARING = 0.1  # of a word's weight, with each word that differs from it in one base
+# Adam moves every weight at about one rate, so a factor on a term sets how fast it learns.
+WORD_GAIN, MOTIF_GAIN = 0.2, 0.3
 
 
-class VariantNet(nn.Module):
-    """One-hot variants (N, 4, L), laid out as in `alleles`, to logits (N, outputs).
+class Change(nn.Module):
+    """From the two stretches (N, 4, STRETCH), what both networks use."""
 
-    A network that pools a whole window hardly notices one base in it. So the logits are a sum of terms:
-
-    - `place` scores the reference window.
-    - `substitution` has a weight for each pair of a REF and an ALT base; of longer alleles, the middle ones.
-    - `linear` weighs the motifs that are gained and lost. One convolution finds them around each allele.
-    - `hidden`, if there is one, lets those motifs interact.
-    """
-
-    def __init__(self, place: nn.Module, shape: Shape, outputs: int, width: float, hidden: bool) -> None:
+    def __init__(self, shape: Shape, outputs: int, channels: int) -> None:
         super().__init__()
-        channels, units = (max(8, round(count * width)) for count in (CHANNELS, HIDDEN))
-        self.place = place
         self.motifs = Conv1d(4, channels, shape, padding="same")
         self.motifs.channels_last = True
         self.substitution = nn.Linear(4 * 4, outputs, bias=False)
         self.linear = nn.Linear(channels, outputs, bias=False)
         nn.init.zeros_(self.substitution.weight)
         nn.init.zeros_(self.linear.weight)
-        self.hidden = None
-        if hidden:
-            self.hidden = nn.Sequential(nn.Linear(channels, units), nn.ReLU(), nn.Linear(units, outputs))
 
-    def forward(self, variants: Tensor) -> Tensor:
-        window, ref, alt = split_variant(variants)
+    def forward(self, ref: Tensor, alt: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits (N, outputs), and how much of each motif is gained (N, channels).
+
+        The logits weigh those gains, and the pair of REF's and ALT's middle bases.
+        """
         pairs = ref[:, :, None, STRETCH // 2] * alt[:, None, :, STRETCH // 2]
         matches = (self.motifs(torch.cat([ref, alt])) - THRESHOLD).relu()
         in_ref, in_alt = matches.float().sum(2).chunk(2)
         gained = in_alt - in_ref
-        logits = self.place(window) + self.substitution(pairs.flatten(1)) + self.linear(gained)
-        return logits if self.hidden is None else logits + self.hidden(gained)
+        return self.substitution(pairs.flatten(1)) + self.linear(gained), gained
 
 
-class Composition(nn.Linear):
-    """The least that can score a place: weights for the share of each base in a window (N, 4, L)."""
+class PlaceAndChange(nn.Module):
+    """The larger network: `place` scores the reference window, and a hidden layer lets motifs interact."""
+
+    def __init__(self, place: nn.Module, shape: Shape, outputs: int, width: float) -> None:
+        super().__init__()
+        channels, units = _scaled(CHANNELS, width), _scaled(HIDDEN, width)
+        self.place = place
+        self.change = Change(shape, outputs, channels)
+        self.hidden = nn.Sequential(nn.Linear(channels, units), nn.ReLU(), nn.Linear(units, outputs))
+
+    def forward(self, variants: Tensor) -> Tensor:
+        window, ref, alt = split_variant(variants)
+        logits, gained = self.change(ref, alt)
+        return self.place(window) + logits + self.hidden(gained)
+
+
+class ChangeAlone(nn.Module):
+    """The network for few places and noisy effects. Of the window it sees only the share of each base."""
+
+    def __init__(self, shape: Shape, outputs: int, width: float) -> None:
+        super().__init__()
+        self.composition = nn.Linear(4, outputs)
+        nn.init.zeros_(self.composition.weight)
+        self.change = Change(shape, outputs, _scaled(CHANNELS, width))
+        self.words = WordWeights(outputs)
+
+    def forward(self, variants: Tensor) -> Tensor:
+        window, ref, alt = split_variant(variants)
+        logits, _ = self.change(ref, alt)
+        in_ref, in_alt = self.words(torch.cat([ref, alt])).chunk(2)
+        return self.composition(window.mean(2)) + MOTIF_GAIN * logits + WORD_GAIN * (in_alt - in_ref)
+
+
+class WordWeights(nn.Module):
+    """A weight for every word of WORD bases, summed over a sequence: (N, 4, L) to (N, outputs).
+
+    Few of the words occur in training, so each one shares its weight with those that are like it. The share
+    falls by the factor SHARING with each base that differs. A word with an unknown base counts as 0.
+    """
+
+    sharing: Tensor
+    place_values: Tensor
 
     def __init__(self, outputs: int) -> None:
-        super().__init__(4, outputs)
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(4**WORD, outputs))
+        of_one_base = F.normalize(torch.eye(4) + SHARING)
+        self.register_buffer("sharing", torch.kron(of_one_base, of_one_base))  # (16, 16), for two bases
+        self.register_buffer("place_values", 4 ** torch.arange(WORD), persistent=False)
 
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.mean(2))
+    def forward(self, sequences: Tensor) -> Tensor:
+        table = self.weight
+        for _ in range(WORD // 2):  # shares along the first two bases, and moves them to the end
+            table = table.reshape(16, -1).T @ self.sharing
+        table = table.reshape(-1, 4**WORD).T.float()
+        peaks, codes = sequences.max(1)
+        words = (codes.unfold(1, WORD, 1) * self.place_values).sum(2)
+        known = (peaks > 0).unfold(1, WORD, 1).all(2, keepdim=True)
+        return (F.embedding(words, table) * known).sum(1)
+
+
+def _scaled(count: int, width: float) -> int:
+    return max(8, round(count * width))
