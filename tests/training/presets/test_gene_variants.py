@@ -1,11 +1,13 @@
 """Learning from both alleles, learning a number, and the annotated VCF. All data is synthetic."""
 
 import csv
+from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
 import pysam
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -13,8 +15,9 @@ from scipy import stats
 from fsconv.cli import main
 from fsconv.data.errors import InputError
 from fsconv.fields.dna.alleles import split_variant, variant_codes
-from fsconv.fields.dna.bases import encode
+from fsconv.fields.dna.bases import encode, one_hot
 from fsconv.fields.dna.record import Record
+from fsconv.fields.dna.variant_net import SHARING, WordWeights
 from fsconv.training import evaluate, predict, train
 
 COLUMNS = "#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO"
@@ -226,3 +229,23 @@ def test_going_on_from_a_model_keeps_its_scale_and_its_kind_of_input(folder, reg
     (tmp_path / "a.csv").write_text("sequence,Y\nACGT,1\nGGGG,2\n")
     with pytest.raises(InputError, match="VCF files alone"):
         train(tmp_path / "a.csv", "gene", tmp_path / "m", target="Y", **options)
+
+
+def test_a_word_shares_its_weight_by_the_number_of_bases_that_differ():
+    words = WordWeights(2)
+    words.weight.data[int("01233210", 4), 1] = 1  # ACGTTGCA
+    texts = ["ACGTTGCA", "ACGTAGCA", "CCGTTGCC", "ACGTTGCN"]
+    sums = words(torch.from_numpy(one_hot(np.stack([encode(text) for text in texts])))).detach().numpy()
+    ratio = SHARING / (1 + SHARING)
+    assert sums[:, 1] / sums[0, 1] == pytest.approx([1, ratio, ratio**2, 0], rel=1e-5)
+    assert not sums[:, 0].any()
+
+
+def test_a_model_of_format_2_scores_the_two_windows_of_a_variant_and_no_effect(folder, tmp_path):
+    model, bases = Path(__file__).parents[1] / "released" / "gene-2.safetensors", CONTIGS["chr1"]
+    (tmp_path / "a.vcf").write_text(f"{HEADER}1\t101\t.\t{bases[100]}\t{bases[100]}AA\t.\t.\t.\n")
+    (tmp_path / "a.fa").write_text(f">ref\n{bases[68:132]}\n>alt\n{bases[68:101]}AA{bases[101:130]}\n")
+    predict(model, [tmp_path / "a.vcf", tmp_path / "a.fa"], tmp_path / "s.csv", genome=folder / "genome.fa")
+    variant, *windows = (list(row.items())[-2:] for row in rows_of(tmp_path / "s.csv"))
+    assert [column.partition("_")[0] for column, _ in variant] == ["ref", "alt"]
+    assert [float(cell) for _, cell in variant] == pytest.approx([float(w[0][1]) for w in windows], abs=1e-6)
