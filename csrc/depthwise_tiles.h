@@ -24,8 +24,7 @@ using InputLine = Line<const float>;
 
 // One step of `slide`, at which the window starts at kFirst. Its new input replaces the oldest.
 template <int kFirst, int kRows>
-FSCONV_INLINE void slide_step(Vec (&sums)[kRows], Vec (&window)[kRows], InputLine& factors,
-                              InputLine& inputs) {
+FSCONV_INLINE void slide_step(Vec* sums, Vec* window, InputLine& factors, InputLine& inputs) {
   window[(kFirst + kRows - 1) % kRows] = load(inputs.take());
   const Vec factor = load(factors.take());
   FSCONV_UNROLL
@@ -34,21 +33,22 @@ FSCONV_INLINE void slide_step(Vec (&sums)[kRows], Vec (&window)[kRows], InputLin
 
 // The steps of one turn are a fold expression, since GCC does not unroll a loop with so many exits.
 template <int kRows, int... kFirst>
-FSCONV_INLINE void slide_in_turns(Vec (&sums)[kRows], InputLine factors, InputLine inputs, Index length,
+FSCONV_INLINE void slide_in_turns(Vec* sums, InputLine factors, InputLine inputs, Index length,
                                   std::integer_sequence<int, kFirst...>) {
   Vec window[kRows];
   FSCONV_UNROLL
   for (int i = 0; i < kRows - 1; ++i) window[i] = load(inputs.take());
-  while (((slide_step<kFirst>(sums, window, factors, inputs), --length != 0) && ...)) continue;
+  while (((slide_step<kFirst, kRows>(sums, window, factors, inputs), --length != 0) && ...)) continue;
 }
 
 // sums[i] += factors[k] * inputs[i + k], for each k below `length`, which is positive.
 //
 // A window of kRows inputs stays in registers, so that each k loads two vectors for its kRows multiply-adds.
-// The window is a ring, and the loop is unrolled by one turn of it.
+// The window is a ring, and the loop is unrolled by one turn of it. The arrays are passed as pointers,
+// since GCC 9 fails to bind a reference to an array of one vector.
 template <int kRows>
-FSCONV_INLINE void slide(Vec (&sums)[kRows], InputLine factors, InputLine inputs, Index length) {
-  slide_in_turns(sums, factors, inputs, length, std::make_integer_sequence<int, kRows>());
+FSCONV_INLINE void slide(Vec* sums, InputLine factors, InputLine inputs, Index length) {
+  slide_in_turns<kRows>(sums, factors, inputs, length, std::make_integer_sequence<int, kRows>());
 }
 
 // The taps of a run that are live for some output of a tile, if the tile lies on one of `lines`.
@@ -112,7 +112,7 @@ struct DepthwiseForwardTile {
             factors = {window.first, -window.step};
             window = {run->weights.first, -run->weights.step};
           }
-          slide(sums, factors, window, run->length);
+          slide<kRows>(sums, factors, window, run->length);
           terms += run->length;
         }
         FSCONV_UNROLL
@@ -148,7 +148,7 @@ struct DepthwiseWeightGradTile {
     for (Index left = lines.count; left > 0; left -= lines_at_once) {
       Vec sums[kRows] = {};
       for (Index line = std::min(left, lines_at_once); line > 0; --line) {
-        slide(sums, lines.grad, lines.x, lines.length);
+        slide<kRows>(sums, lines.grad, lines.x, lines.length);
         lines.grad.first += lines.grad_step;
         lines.x.first += lines.x_step;
       }

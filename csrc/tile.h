@@ -31,8 +31,9 @@ FSCONV_INLINE void clear(float (&totals)[kRows][kColumns][kLanes]) {
   }
 }
 
-template <int kRows, int kColumns>
-FSCONV_INLINE void move_to_totals(Vec (&sums)[kRows][kColumns], float (&totals)[kRows][kColumns][kLanes]) {
+// Sums is Vec[kRows][kColumns]. Written so, GCC 9 fails to bind the smallest tile to it.
+template <class Sums, int kRows, int kColumns>
+FSCONV_INLINE void move_to_totals(Sums& sums, float (&totals)[kRows][kColumns][kLanes]) {
   keep_in_memory(totals);
   FSCONV_UNROLL
   for (int i = 0; i < kRows; ++i) {
