@@ -89,7 +89,7 @@ def _settle_regions(reader: "_Reader") -> None:
         has_negatives = len(marks) < len(data.segments)
         for segment, labels in labels_at_centres(data.segments).items():
             segment.labels = tuple(label for label in labels if not NEGATIVE.search(label))
-        # A site that several files list is one sample.
+        # A window that several files list is one sample.
         data.segments[:] = {(each.span, each.info.strand): each for each in data.segments}.values()
         data.output = "multilabel"
         data.notes.append(f"{overlapping:,} of {len(marks):,} regions overlap, so each mark has a score.")

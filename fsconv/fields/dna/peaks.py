@@ -40,7 +40,8 @@ def _overlap(starts: np.ndarray, ends: np.ndarray, stretches: np.ndarray) -> np.
 
 def gc_share(codes: np.ndarray) -> float:
     """The share of G and C among the known bases."""
-    return np.count_nonzero((codes == _C) | (codes == _G)) / max(np.count_nonzero(codes != UNKNOWN), 1)
+    known = codes[codes != UNKNOWN]
+    return float(np.mean((known == _C) | (known == _G)))
 
 
 def draw_negatives(

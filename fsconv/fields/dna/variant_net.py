@@ -95,7 +95,7 @@ class WordWeights(nn.Module):
         self.register_buffer("place_values", 4 ** torch.arange(WORD), persistent=False)
 
     def forward(self, sequences: Tensor) -> Tensor:
-        table = self.weight
+        table: Tensor = self.weight
         for _ in range(WORD // 2):  # shares along the first two bases, and moves them to the end
             table = table.reshape(16, -1).T @ self.sharing
         table = table.reshape(-1, 4**WORD).T.float()
