@@ -41,8 +41,8 @@
 
 FSCONV_TARGET_BEGIN
 
-// The numbers of the cost models, fitted to timings of random layers with AVX2, and in model 2 also
-// with AVX-512.
+// The numbers of the cost models, fitted to timings of random layers with AVX2, and in models 2 and 3
+// also with AVX-512.
 namespace cost {
 
 // Models 1 and 2 count in vector multiply-adds of a full GEMM tile.

@@ -243,3 +243,9 @@ def test_a_weight_that_a_mask_has_zeroed_reads_nothing(instruction_set, layout):
     assert kernels_of(log) == {"forward": "gemm", "input_grad": "gemm", "weight_grad": "winograd"}
     assert torch.equal(fsconv.conv2d(changed, weight, BOX, padding=1)[:, 40:, 8, 8], out)
     assert not x.grad[:, 20:, 8, 8].any()
+
+
+@pytest.mark.parametrize(("pool", "backward"), [(1, "winograd"), (2, "sparse")])
+def test_it_takes_a_fused_blocks_backward_pass_unless_few_values_pass(instruction_set, pool, backward):
+    block = fsconv.ConvReluPool2d(128, 128, BOX, padding=1, pool=pool)
+    assert explain(block, torch.randn(2, 128, 32, 32)).passes[-1].kernel == backward

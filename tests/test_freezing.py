@@ -263,6 +263,17 @@ def test_a_converted_layer_follows_its_mask(x):
         assert torch.equal(layer(x), F.conv2d(x, layer.weight * layer.mask, layer.bias, padding=1))
 
 
+def test_a_compact_layer_follows_its_mask_between_channels(x):
+    stock_layer = with_integers(nn.Conv2d(8, 8, 3, padding=1))
+    mask = torch.tensor(CROSS.mask) * (torch.rand(8, 8, 3, 3) < 0.7)
+    model = nn.Sequential(prune.custom_from_mask(stock_layer, "weight", mask))
+    (layer,) = fsconv.freeze(fsconv.convert(model, compact=True))
+    for _ in range(2):
+        dense = layer.shape.to_dense(layer.weight * layer.mask)
+        assert torch.equal(layer(x), F.conv2d(x, dense, layer.bias, padding=1))
+        layer.mask.data[:4] = 0
+
+
 RECORDERS = {
     "compile": lambda layer, x: torch.compile(layer, backend="aot_eager", fullgraph=True),
     "export": lambda layer, x: torch.export.export(layer, (x,)).module(),
