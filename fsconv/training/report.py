@@ -282,7 +282,7 @@ class Report:
         lines = [["filter", *headings, "AUROC", "avg precision"]]
         for row in self.tables["summary"]:
             figures = ([row[prefix + name] for name in ("accuracy", "low", "high")] for prefix in units)
-            shares = [f"{share:.1%} ({low:.1%} to {high:.1%})" for share, low, high in figures]
+            shares = [f"{share:.1%} ({_interval(low, high, '.1%')})" for share, low, high in figures]
             lines.append([row["filter"], *shares, f"{row['auroc']:.3f}", f"{row['average_precision']:.3f}"])
         first = self.tables["summary"][0]
         majorities = [f"{first[prefix + 'majority']:.1%} of {first[prefix + 'count']}" for prefix in units]
@@ -295,7 +295,7 @@ class Report:
         for row in self.tables["differences"]:
             if row["measure"] in measures:
                 difference, low, high = (100 * row[name] for name in ("difference", "low", "high"))
-                size = f"{difference:+.1f} ({low:+.1f} to {high:+.1f})"
+                size = f"{difference:+.1f} ({_interval(low, high, '+.1f')})"
                 lines.append([f"{row['filter']} - {row['minus']}", measures[row["measure"]], size])
         return lines
 
@@ -307,3 +307,8 @@ class Report:
             values = map(row.get, columns)
             lines.append([f"{value:.4g}" if isinstance(value, float) else str(value) for value in values])
         return lines
+
+
+def _interval(low: float, high: float, style: str) -> str:
+    """An interval comes from the spread between groups, so a single test group has none."""
+    return "no interval" if np.isnan(low) else f"{low:{style}} to {high:{style}}"

@@ -249,3 +249,9 @@ def test_a_model_of_format_2_scores_the_two_windows_of_a_variant_and_no_effect(f
     variant, *windows = (list(row.items())[-2:] for row in rows_of(tmp_path / "s.csv"))
     assert [column.partition("_")[0] for column, _ in variant] == ["ref", "alt"]
     assert [float(cell) for _, cell in variant] == pytest.approx([float(w[0][1]) for w in windows], abs=1e-6)
+
+
+def test_a_single_test_group_has_no_interval(folder, tmp_path):
+    options = {"genome": folder / "genome.fa", "test_groups": "chr1", **TINY}
+    printed = str(evaluate(folder / "known.vcf", "gene", tmp_path, "5,3", **options))
+    assert "(no interval)" in printed and "nan" not in printed
