@@ -117,7 +117,7 @@ def measure_review(reader: Any, work: Path) -> None:
         row["verdict"] = "right" if on_call[0] else "wrong"
     write_table(work / "marked.csv", list(review[0]), (row.values() for row in review))
     print(f"reviewed {len(review)} events, {sum(row['verdict'] == 'wrong' for row in review)} of them wrong")
-    further = {**TRAINING, "init": work / "first", "epochs": 5}
+    further = {**TRAINING, "init": work / "first"}
     training.train([labels, work / "marked.csv"], "birdsong", work / "reviewed", **further)
     training.train(labels, "birdsong", work / "only longer", **further)
 

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -105,7 +106,7 @@ def read_review(path: Path, survey: Survey) -> None:
             if verdict:
                 survey.mark(recording, call)
             elif verdict is not None:
-                recording.rejected.append(call)
+                recording.rejected.append(replace(call, label=survey.classes.of(label) or ""))
             elif not recording.complete:  # it may be a call, so it must not become another row's background
                 recording.unusable.append(call)
     if unmarked := verdicts.count(None):
