@@ -77,4 +77,16 @@ def _resolve(rank: int, shape: Any, stride: Any, padding: Any, dilation: Any) ->
     return ConvParams(tuple(offsets), stride, dilation, pads, tuple(growth))
 
 
-_resolve_cached = lru_cache(maxsize=1024, typed=True)(_resolve)
+@lru_cache(maxsize=1024, typed=True)
+def _resolve_cached(*arguments: Any) -> ConvParams:
+    check_cache_key(arguments)
+    return _resolve(*arguments)
+
+
+def check_cache_key(key: object) -> None:
+    """Raise TypeError if the key holds a tensor, whose hash stays the same when its value changes."""
+    if isinstance(key, torch.Tensor):
+        raise TypeError("a tensor cannot be the key of a cache")
+    if isinstance(key, tuple):
+        for part in key:
+            check_cache_key(part)

@@ -63,7 +63,10 @@ def unfreeze(model: ModuleT) -> ModuleT:
     """
     check_model(model)
     for layer in model.modules():
-        vars(layer).pop("_frozen_weights", None)
+        if vars(layer).pop("_frozen_weights", None) is not None:
+            for parameter in filter(_can_pack, layer.parameters()):
+                with _reading:
+                    torch_internals.remove_mark(parameter)
     return model
 
 
@@ -148,9 +151,15 @@ def _can_pack(weight: Any) -> bool:
 
 
 def _stamp(weight: Tensor) -> Hashable:
-    """Changes with any write that goes through torch, also one through `.data` or another alias."""
+    """Changes with any write that goes through torch. It is None for a weight that is not watched.
+
+    The mark goes when a write begins, also one through `.data` or another alias. The version rises when a
+    write ends, which shows one that another thread had begun before the mark was set.
+    """
     mark = torch_internals.current_mark(weight)
-    return mark, weight.storage_offset(), weight.stride(), weight.dtype
+    if mark is None or weight.is_inference():  # which has no version
+        return None
+    return mark, weight._version, weight.storage_offset(), weight.stride(), weight.dtype
 
 
 def _updated(
@@ -158,14 +167,17 @@ def _updated(
 ) -> _Copy:
     """Reads the weight, and keeps the old constant if that is still right."""
     with _reading:
+        stamp = _watch(weight)  # first, so that a write by another thread during the reading is noticed
+        if stamp is not None:
+            weight = weight.detach().clone()  # comparing takes the address, which would remove the mark
         if old is not None and old.recipe == recipe and _has_values(weight, old.values):
-            return old._replace(stamp=_watch(weight))
+            return old._replace(stamp=stamp)
         # A tensor that is made in inference mode could not serve a later call that needs a gradient.
         with torch.inference_mode(False), torch.no_grad():
             values = weight.detach().clone(memory_format=torch.contiguous_format)
             live = values if live_taps is None else live_taps(values)
             constant = None if live is None else cpu.keep_packed(live.to(dtype))
-        return _Copy(values, recipe, constant, _watch(weight))
+        return _Copy(values, recipe, constant, stamp)
 
 
 def _has_values(weight: Tensor, values: Tensor) -> bool:
@@ -177,6 +189,8 @@ def _watch(weight: Tensor) -> Hashable:
 
     A computed weight is a new tensor in each call. An alias may be a numpy array, whose writes torch misses.
     """
-    if not isinstance(weight, nn.Parameter) or torch_internals.has_aliases(weight):
+    if not isinstance(weight, nn.Parameter) or weight.is_inference() or torch_internals.has_aliases(weight):
         return None
-    return None if torch_internals.renewed_mark(weight) is None else _stamp(weight)
+    torch_internals.renewed_mark(weight)
+    # Another thread may have made an alias meanwhile, and begun to write through it.
+    return None if torch_internals.has_aliases(weight) else _stamp(weight)

@@ -196,6 +196,8 @@ def has_dispatch_mode() -> bool:
 
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor, or a numpy array, shares this tensor's storage."""
+    if tensor._use_count() > 1:  # an array made by DLPack holds the tensor itself
+        return True
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor and `storage` are two
 
@@ -223,3 +225,9 @@ def renewed_mark(tensor: Tensor) -> object:
             return None
         _marks[tensor.untyped_storage()] = object()
     return current_mark(tensor)
+
+
+def remove_mark(tensor: Tensor) -> None:
+    """Undo `renewed_mark`. Torch refuses to write to a storage that was resized while it was marked."""
+    if current_mark(tensor) is not None:
+        tensor.data_ptr()  # taking the address counts as a write

@@ -1,6 +1,7 @@
 """`freeze`: the weights are packed once, are never stale, and cannot be trained."""
 
 import copy
+import ctypes
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -157,11 +158,49 @@ def test_a_change_of_the_weight_shows_in_the_next_call(layer, x, change):
         assert not torch.equal(layer(x), before)
 
 
-def test_a_numpy_array_that_is_kept_can_change_the_weight(layer, x):
-    array = layer.weight.detach().numpy()
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, torch.from_dlpack])
+def test_an_array_that_is_kept_can_change_the_weight(layer, x, view):
+    layer.requires_grad_(False)(x)
+    array = view(layer.weight)
     for _ in range(3):
         assert torch.equal(layer(x), stock(layer, x))
         array += 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_that_is_under_way_during_a_call_shows_once_it_ends(x, mode):
+    """Another thread's `load_state_dict` takes the address, writes, and then raises the version."""
+    with mode():
+        layer = fsconv.freeze(with_integers(fsconv.Conv2d(8, 8, CROSS, padding=1)))
+        address = layer.weight.data_ptr()
+        layer(x)
+        ctypes.memset(address, 0, layer.weight.nbytes)
+        if not layer.weight.is_inference():
+            torch.autograd.graph.increment_version(layer.weight)
+        assert torch.equal(layer(x), stock(layer, x))
+
+
+def test_a_write_just_after_the_weight_was_read_shows_in_the_next_call(layer, x, monkeypatch):
+    keep_packed = cpu.keep_packed
+
+    def write_meanwhile(values):
+        layer.weight.data.add_(1)
+        return keep_packed(values)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu, "keep_packed", write_meanwhile)
+        layer(x)
+    assert torch.equal(layer(x), stock(layer, x))
+
+
+def test_the_storage_of_an_unfrozen_weight_can_be_freed_and_filled_again(layer, x):
+    expected = layer(x)
+    values = layer.weight.detach().clone()
+    storage = fsconv.unfreeze(layer).weight.untyped_storage()
+    storage.resize_(0)
+    storage.resize_(values.nbytes)
+    layer.weight.data.copy_(values)
+    assert torch.equal(layer(x), expected)
 
 
 def test_layers_that_share_a_weight_both_see_it_change(layer, x):

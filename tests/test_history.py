@@ -88,6 +88,18 @@ def test_other_settings_are_no_repeat(pair, options):
     assert_same(ours(*tensors, **options), stock(*tensors, **options))
 
 
+@pytest.mark.parametrize(
+    "as_setting", [lambda step: step, lambda step: (step, step)], ids=["alone", "in a tuple"]
+)
+def test_a_setting_that_is_a_tensor_may_change_in_place(pair, as_setting):
+    ours, stock = pair
+    tensors = operands()
+    dilation = torch.tensor(1)
+    for _ in range(2):
+        assert_same(ours(*tensors, dilation=as_setting(dilation)), stock(*tensors, dilation=int(dilation)))
+        dilation *= 2
+
+
 def test_bad_arguments_are_still_refused(pair):
     ours, _ = pair
     x, weight, bias = operands()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fsconv import torch_internals
+from fsconv.conv_params import check_cache_key
 from fsconv.ops.arguments import ConvArgs
 from fsconv.ops.registry import Op
 
@@ -61,10 +62,11 @@ def history_of(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -
         return None
     try:
         return _history(x.shape, bias is None, *settings)
-    except (AttributeError, TypeError, RuntimeError):  # no dense tensor, or a list, which has no hash
+    except (AttributeError, TypeError, RuntimeError):  # no dense tensor, or a list or tensor as a setting
         return None
 
 
 @lru_cache(maxsize=1024, typed=True)
 def _history(*key: Hashable) -> History:
+    check_cache_key(key)
     return History()
