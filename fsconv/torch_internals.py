@@ -1,4 +1,4 @@
-"""Every use of torch's private names, and the answers to "what is watching this call?".
+"""The calls of torch's private functions, and the answers to "what is watching this call?".
 
 Private names may change with any release, so they are used only on a torch that has been tested. On a newer
 one `TESTED` is False: each function here then falls back on public names, or says that its callers must
