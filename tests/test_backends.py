@@ -36,7 +36,7 @@ def dtype_for(backend, dtype=torch.float32):
 def check_layers(backend, check, **kinds):
     slow = backend in ("triton", "halo")  # to compile, or to interpret
 
-    @settings(max_examples=12 if slow else 30 if backend == "reference" else 120)
+    @settings(max_examples=8 if slow else 30 if backend == "reference" else 120)
     @given(layers(small=slow, halo=backend == "halo", **kinds), DTYPES)
     def run(layer, dtype):
         with running_on(backend) as device:

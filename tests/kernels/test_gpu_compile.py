@@ -22,6 +22,8 @@ TRITONS = [
         OLD_TRITON, id="3.6", marks=pytest.mark.skipif(not OLD_TRITON, reason="FSCONV_OLD_TRITON is unset")
     ),
 ]
+# All the benchmark's layers would take minutes to compile.
+NARROW_AND_WIDE = "--only=birdsong [28], batch 256", "--layout=channels_last"
 
 
 def run(triton_folder, *arguments):
@@ -35,13 +37,14 @@ def run(triton_folder, *arguments):
 
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_the_triton_kernels_fit_and_use_tensor_cores(arch):
-    report = run(None, compile_kernels.__file__, f"--arch={arch}", "--no-halo")
+    report = run(None, compile_kernels.__file__, f"--arch={arch}", "--no-halo", *NARROW_AND_WIDE)
     assert f"sm_{arch} tf32 gemm_weight_grad_kernel" in report
 
 
 def test_the_halo_kernels_neither_spill_nor_serialise():
-    options = "--arch=90", "--kernels=halo|box_sums", "--precision", "bf16", "fp16", "tf32"
-    report = run(None, compile_kernels.__file__, *options)
+    gate = compile_kernels.__file__, "--arch=90", "--kernels=halo|box_sums"
+    report = run(None, *gate, "--precision=bf16")
+    report += run(None, *gate, *NARROW_AND_WIDE, "--precision", "fp16", "tf32")
     for kernel in "tf32 halo_conv", "fp16 halo_weight_grad", "bf16 box_sums_kernel", "/pool":
         assert kernel in report
 

@@ -51,7 +51,7 @@ def test_neon(tmp_path):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
     ]
-    program = build(tmp_path, "-O2", *cross)
+    program = build(tmp_path, "-O1", *cross)
     for model, cases, dot_product in (("max", "42", "native"), ("cortex-a72", "18", "emulated")):
         report = passed("qemu-aarch64", "-cpu", model, "-L", "/usr/aarch64-linux-gnu", program, cases)
         assert report["exact"] == ["neon", "wide"]

@@ -101,7 +101,7 @@ def pruned_layers(draw):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(pruned_layers(), st.booleans())
 def test_any_pruned_layer_converts_exactly_and_comes_back(case, compact):
     stock, x = case

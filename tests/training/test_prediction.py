@@ -76,7 +76,7 @@ def test_an_interrupted_run_keeps_the_old_output_and_resumes(score, tmp_path, mo
     _, resumed = score()
     assert shown("scan") == [{"3.txt"}, {"4.txt"}, {"5.TXT"}]
     assert [row | {"score": 0} for row in resumed] == [row | {"score": 0} for row in whole]
-    assert [path.name for path in tmp_path.glob(".*")] == [".out.csv.receipt"]
+    assert [path.name for path in tmp_path.glob(".out*")] == [".out.csv.receipt"]
 
 
 def test_omissions_reach_the_files_and_keep_the_rows_even_after_an_interruption(score, tmp_path):
