@@ -196,7 +196,7 @@ def has_dispatch_mode() -> bool:
 
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor, or a numpy array, shares this tensor's storage."""
-    if tensor._use_count() > 1:  # an array made by DLPack holds the tensor itself
+    if tensor._use_count() > 1:  # an array made by DLPack holds the tensor itself  # type: ignore[attr-defined]
         return True
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor and `storage` are two
