@@ -24,6 +24,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` records the call. In torch 2.11 the public way says so of any compiled call."""
+    return torch.compiler._is_exporting_flag if TESTED else torch.compiler.is_exporting()
+
+
 def is_transformed(*tensors: Tensor | None) -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation follows a call on these tensors."""
     if TESTED:
@@ -43,7 +48,7 @@ def needs_stock_ops(*tensors: Tensor | None) -> bool:
 
     ONNX and TorchScript run where ours do not exist. And only private names let ours be transformed.
     """
-    if torch.jit.is_tracing() or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()):
+    if torch.jit.is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):
         return True
     return not TESTED and is_transformed(*tensors)
 

@@ -21,7 +21,7 @@ from fsconv.surgery import masks as mask_tools
 from fsconv.surgery.calls import SHAPED_FUNCTION, PatchedForward, interception_in_forward, read_options
 from fsconv.surgery.hole_gradient import add_dense_weight_gradient, can_add_dense_weight_gradient
 from fsconv.surgery.masks import MaskSnapshot, lookup, used_taps, used_taps_on_device
-from fsconv.torch_internals import assert_on_device, is_transformed, needs_stock_ops
+from fsconv.torch_internals import assert_on_device, is_exporting, is_transformed, needs_stock_ops
 
 FORMAT_VERSION = 2  # of a pickled Route; version 1 has no entry for it
 
@@ -241,7 +241,7 @@ class Route:
         return self._current_shape()
 
     def _needs_dense_gradient(self, shape: Shape, weight: Tensor) -> bool:
-        if not (torch.is_grad_enabled() and weight.requires_grad) or torch.compiler.is_exporting():
+        if not (torch.is_grad_enabled() and weight.requires_grad) or is_exporting():
             return False
         if self.use.weight_gradient is False:
             return True
