@@ -41,8 +41,8 @@ clean:
 
 $(READY): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable ".[test,lint]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[test,lint]"
 	touch $@
 
 $(OLD_TRITON): | $(READY)
-	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ triton==3.6.0
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
