@@ -29,7 +29,7 @@ class _Tiling(NamedTuple):
 
 
 def _choose_tiling(input: Tensor, weight: Tensor, pool: int) -> _Tiling:
-    images, _, height, width = input.shape
+    images, channels, height, width = input.shape
     kernels, _, kernel_height, kernel_width = weight.shape
     # A valid convolution never reads the wrapped part of a circular one, so the input needs no margin.
     fft_size = next_fast_len(height, real=True), next_fast_len(width, real=True)
@@ -37,7 +37,9 @@ def _choose_tiling(input: Tensor, weight: Tensor, pool: int) -> _Tiling:
     maps = max(1, pixels // (fft_size[0] * fft_size[1]))
     # A square tile reads the fewest spectra per map.
     image_step = max(1, min(images, int(maps**0.5)))
-    kernel_step = min(kernels, maps // image_step)
+    # With few images, the kernels' own spectra would outgrow the tile.
+    kernels_that_fit = max(1, 2 * maps // (image_step + channels))
+    kernel_step = min(kernels, maps // image_step, kernels_that_fit)
     image_step = max(1, min(images, maps // kernel_step))
     return _Tiling(
         fft_size=fft_size,
