@@ -38,6 +38,7 @@ TWINS = {
     "depthwise-training",
     "predict",
 }  # other tables run the same code
+START_COMMANDS = {"wide-memory", "train", "scan", "dna-predict"}
 NEED_FILES = {"converted"}  # of other projects; tests/test_bench_public_models.py tries it without them
 
 
@@ -52,7 +53,14 @@ def test_the_page_has_a_place_for_each_table_and_no_other():
     assert all(name in report.find_block(PAGE.read_text(), name)[0] for name in TABLES)
 
 
-@pytest.mark.parametrize("name", [name for name in TABLES if name not in TWINS | NEED_FILES])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name in START_COMMANDS else name
+        for name in TABLES
+        if name not in TWINS | NEED_FILES
+    ],
+)
 def test_a_table_rewrites_itself_and_nothing_else(name, page):
     before = report.find_block(page.read_text(), name)
     assert run.main([name, "--smoke", "--page", str(page)]) == 0

@@ -35,7 +35,7 @@ def run(triton_folder, *arguments):
     return report.stdout
 
 
-@pytest.mark.parametrize("arch", [80, 86, 90])
+@pytest.mark.parametrize("arch", [80, pytest.param(86, marks=pytest.mark.slow), 90])
 def test_the_triton_kernels_fit_and_use_tensor_cores(arch):
     report = run(None, compile_kernels.__file__, f"--arch={arch}", "--no-halo", *NARROW_AND_WIDE)
     assert f"sm_{arch} tf32 gemm_weight_grad_kernel" in report

@@ -37,6 +37,7 @@ def passed(*command):
     }
 
 
+@pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     program = build(tmp_path, "-Og -fsanitize=address,undefined -fno-sanitize-recover=all")
     report = passed(program, "80")
@@ -44,6 +45,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     assert report["kernels"] == list(cpu.KERNELS)
 
 
+@pytest.mark.slow
 def test_neon(tmp_path):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     cross = [
