@@ -114,3 +114,8 @@ class Wingbeat(SoundPreset):
     max_frames = 160
     radius = (128, 32)
     max_shift = 3
+    input_options = (*SoundPreset.input_options, "animal")
+
+    animal: Literal["insect", "hummingbird"] = option(
+        "insect", "insect: to 2.4 kHz in bins of 8 Hz; or hummingbird, the paper's: to 300 Hz in bins of 1 Hz"
+    )

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +36,7 @@ COMPARISON_RATE = 8000  # least rate at which files are searched for shared soun
 
 
 class SoundReader(Reader[SoundPreset, SoundFit]):
-    default_spectrogram: ClassVar[Spectrogram]
+    default_spectrogram: Spectrogram
 
     def read(self, preset: SoundPreset, paths: Sequence[Path]) -> None:
         data = self.data

@@ -181,3 +181,5 @@ def _running_median(level: np.ndarray) -> np.ndarray:
 
 BIRDSONG = Spectrogram(rate=32000, size=512, hop=256, low_bin=0, high_bin=256, noise="time", threshold_db=3)
 WINGBEAT = Spectrogram(8000, size=1024, hop=256, low_bin=0, high_bin=307, noise="frequency", threshold_db=3)
+# Harmonics 25 Hz apart need narrow bins: where they fill half of the bins, they are their own running median.
+HUMMINGBIRD = replace(WINGBEAT, rate=1000, hop=128)
