@@ -25,7 +25,7 @@ class SoundPreset(Preset):
     extra = "sound"
     layers = 8
     axes = ("frequency", "time")
-    input_options = ("band", "window")
+    input_options: ClassVar[tuple[str, ...]] = ("band", "window")
     windowing: ClassVar[Windowing]  # without --window
     max_frames: ClassVar[int]  # in a window
     radius: ClassVar[tuple[int, int]]  # of the correlation
