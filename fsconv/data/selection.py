@@ -30,9 +30,12 @@ class Selection(ClassNames):
         for entry in entries:
             self._add_entry(entry)
         self._required = [pattern for pattern, _ in self._rules]
-        # A class stands for itself too, as it does in a table that `predict` wrote.
+        # A class stands for itself too, as in a table that `predict` wrote, unless an entry renames it.
         merged = dict.fromkeys([self.unlabelled, *(name for _, name in self._rules)])
-        self._rules[:0] = [(name, name) for name in merged if name and name != IGNORE]
+        renamed = [pattern for pattern, name in self._rules if name and not same_class(pattern, name)]
+        for name in merged:
+            if name and name != IGNORE and not any(same_class(name, label) for label in renamed):
+                self._rules.insert(0, (name, name))
         kept = [rule for rule in self._rules if rule[1] != IGNORE]
         if not kept:
             self._rules.append(("*", None))

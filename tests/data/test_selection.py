@@ -23,6 +23,10 @@ CLINVAR = ["Pathogenic", "Pathogenic,_low_penetrance", "Likely_pathogenic", "Ben
         (["ignore=wren"], ["owl", "wren"], ["owl", None]),
         (["owl", "ignore=x", "rest=*"], ["owl", "x", "y", "?"], ["owl", None, "rest", None]),
         (["tit=blue+great"], ["blue", "tit", "coal"], ["tit", "tit", None]),
+        (["1=2+3", "0=1"], ["1", "2", "3", "0"], ["0", "1", "1", "0"]),
+        (["a=b", "b=a"], ["a", "b"], ["b", "a"]),
+        (["ignore=owl", "owl=Strix"], ["owl", "Strix"], [None, "owl"]),
+        (["tit=blue", "rest=*"], ["tit", "coal"], ["tit", "rest"]),
         (["CD4+", "b=[x]*"], ["CD4+", "CD4", "[x]1", "x1"], ["CD4+", None, "b", None]),
     ],
 )
