@@ -1,10 +1,12 @@
 """`train --init MODEL`: going on from an earlier model, without testing on what that one has learnt."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import PurePath
 from typing import Any
+
+import numpy as np
+from torch import nn
 
 from fsconv.data.dataset import UNNAMED_GROUP, Dataset, Segment
 from fsconv.data.errors import InputError
@@ -14,9 +16,10 @@ from fsconv.fields.registry import preset_class
 from fsconv.training import store
 from fsconv.training.config import Config, make_config
 from fsconv.training.model import Model
-from fsconv.training.splits import hold_out
+from fsconv.training.splits import divide, hold_out, keep_learnable
 
 KEY_LENGTH = 12  # hexadecimal digits
+MAX_KEYS = 4_000_000  # more would not fit the 100 MB that safetensors allows a model's record
 
 
 def take_init(preset: str, options: dict[str, Any]) -> str | None:
@@ -41,66 +44,72 @@ def config_after(earlier: Model, preset: str, filters: str | None, given: dict[s
     for name, value in checked(kind, given).items():
         if inherited.get(name, value) != value:
             raise InputError(f"{flag(name)} differs from that of the model in --init; leave it out")
-    config = make_config(preset, None, given | inherited, earlier.training.get("filter"))
+    entry = kind.filters[0] + ("+l1" if earlier.training.get("recipe", {}).get("l1") else "")
+    config = make_config(preset, entry, given | inherited, earlier.training.get("filter"))
     return replace(config, filter="earlier", dfmax=())  # so that no shapes are designed
 
 
 def adopt_classes(earlier: Model, data: Dataset) -> None:
-    """Put the data's classes in the earlier model's order. A class with no examples would be unlearnt."""
+    """Put the earlier model's classes first, in its order. A class with no examples would be unlearnt."""
     if missing := [name for name in earlier.classes if name not in data.classes]:
         cause = f"the data has no {listing(missing, 10)}, which the model in --init would forget"
         raise InputError(f"{cause}; give its training data too")
-    if new := [name for name in data.classes if name not in earlier.classes]:
-        cause = f"the model in --init has no class {listing(new, 10)}"
-        raise InputError(f"{cause}; choose its classes with --classes, or train without --init")
-    if data.output != earlier.output:
+    if data.output != earlier.output and (earlier.output, data.output) != ("logit", "softmax"):
         cause = f"the model in --init has the output {earlier.output}, and this data gives {data.output}"
         raise InputError(f"{cause}; read the data with the options that the model was trained with")
-    data.classes = list(earlier.classes)
+    data.classes = list(dict.fromkeys([*earlier.classes, *data.classes]))
+
+
+def take_weights(earlier: Model, member: int, net: nn.Module) -> None:
+    """Give `net` the weights of one of the earlier networks. Those of a new class start at zero."""
+    weights = earlier.nets[member].state_dict()
+    first = 1 if earlier.output == "logit" else 0  # a single logit is the second class's, beside a zero
+    for name, tensor in net.state_dict().items():
+        if tensor.shape != weights[name].shape:  # along the axis of the outputs
+            sizes = zip(weights[name].shape, tensor.shape, strict=True)
+            place = tuple(slice(None) if old == new else slice(first, first + old) for old, new in sizes)
+            tensor.zero_()[place] = weights[name]
+            weights[name] = tensor
+    net.load_state_dict(weights)
 
 
 def split_after(
     earlier: Model, data: Dataset, share: float, seed: int
 ) -> tuple[list[Segment], list[Segment]]:
     """(kept, held out): the groups that the earlier model held out, and `share` of those that are new."""
-    record = earlier.training.get("groups")
+    record, segments = earlier.training.get("groups"), data.segments
     if share and record is None:
         data.notes.append("The model in --init does not record what it learnt from, so no data can test it.")
     if not share or record is None:
-        return list(data.segments), []
-    learnt = _groups_among(data.segments, record["learnt"])
-    held = _groups_among(data.segments, record["held_out"]) - learnt
-    if new := [each for each in data.segments if each.group not in learnt and each.group not in held]:
+        return list(segments), []
+    learnt, held = _known_groups(segments, record)
+    if new := [each for each in segments if each.group not in learnt and each.group not in held]:
         held |= {segment.group for segment in hold_out(new, share, seed)[1]}
-    kept = [segment for segment in data.segments if segment.group not in held]
-    return kept, [segment for segment in data.segments if segment.group in held]
+    return divide(segments, keep_learnable(segments, np.array([each.group in held for each in segments])))
 
 
 def refuse_learnt(earlier: Model, held: Sequence[Segment]) -> None:
     """Raise InputError if the earlier model has, or may have, learnt from a group of `held`."""
     record = earlier.training.get("groups")
-    if seen := _groups_among(held, record["learnt"]) if record else {segment.group for segment in held}:
+    if seen := _known_groups(held, record)[0] if record else {segment.group for segment in held}:
         raise InputError(f"the model in --init may have learnt from {listing(sorted(seen))}; test on others")
 
 
 def record_groups(
     earlier: Model | None, learnt: Sequence[Segment], held: Sequence[Segment]
 ) -> dict[str, list[str]] | None:
-    """Keys by which a later run knows the groups of both sides. None if an earlier model's are not known."""
+    """Keys by which a later run knows both sides. None if they are too many, or an earlier model has none.
+
+    Each group's name has a key, and so has each segment, since a later run may group them otherwise.
+    """
     before = earlier.training.get("groups") if earlier else {"learnt": [], "held_out": []}
     if before is None:
         return None
-    sides = {"learnt": learnt, "held_out": held}
-    return {side: sorted({*before[side], *_keys(segments)}) for side, segments in sides.items()}
-
-
-def _keys(segments: Sequence[Segment]) -> set[str]:
-    """Two for each group, so that it is known after it was renamed or changed: its name, and one segment."""
-    identities = defaultdict(list)
-    for segment in segments:
-        identities[segment.group].append(segment.identity)
-    named = (group for group in identities if not group.startswith(UNNAMED_GROUP))
-    return {*map(_name_key, named), *(min(each).hex()[:KEY_LENGTH] for each in identities.values())}
+    record = {}
+    for side, segments in ("learnt", learnt), ("held_out", held):
+        names = {segment.group for segment in segments if not segment.group.startswith(UNNAMED_GROUP)}
+        record[side] = sorted({*before[side], *map(_name_key, names), *map(_content_key, segments)})
+    return record if sum(map(len, record.values())) <= MAX_KEYS else None
 
 
 def _name_key(group: str) -> str:
@@ -108,7 +117,19 @@ def _name_key(group: str) -> str:
     return store.fingerprint(PurePath(group).name)[:KEY_LENGTH]
 
 
-def _groups_among(segments: Sequence[Segment], keys: Iterable[str]) -> set[str]:
-    known = set(keys)
-    by_name = {group for group in {segment.group for segment in segments} if _name_key(group) in known}
-    return by_name | {each.group for each in segments if each.identity.hex()[:KEY_LENGTH] in known}
+def _content_key(segment: Segment) -> str:
+    return segment.identity.hex()[:KEY_LENGTH]
+
+
+def _known_groups(segments: Sequence[Segment], record: Mapping[str, list[str]]) -> tuple[set[str], set[str]]:
+    """Of these segments' groups: (those that were or may have been learnt from, those that were held out)."""
+    name_keys = {group: _name_key(group) for group in {segment.group for segment in segments}}
+    by_name, by_content = {}, {}
+    for side, keys in record.items():
+        known = set(keys)
+        by_name[side] = {group for group, key in name_keys.items() if key in known}
+        by_content[side] = {segment.group for segment in segments if _content_key(segment) in known}
+    # Files of one name, in two folders, may have lain on both sides. Then their content decides.
+    surely_held = by_name["held_out"] & by_content["held_out"]
+    learnt = by_content["learnt"] | (by_name["learnt"] - surely_held)
+    return learnt, (by_name["held_out"] | by_content["held_out"]) - learnt

@@ -164,7 +164,7 @@ class Fold:
         key = _reading(config), tuning
         if key not in self._splits:
             reader = self.readers[_reading(config)]
-            train, test = divide(reader.data.segments, self.fold_of, self.number)
+            train, test = divide(reader.data.segments, self.fold_of == self.number)
             if tuning:
                 train, test = hold_out(train, TUNING_SHARE, self.seed)
                 if not test:
@@ -220,11 +220,11 @@ class _AccuracyCurve:
         return {"window_accuracy": scored.accuracy(), "accuracy": scored.by_segment().accuracy()}
 
     def final_scores(self, model: Model, config: Config) -> np.ndarray:
-        """(members, windows, classes). A diverged model gives every class the same score."""
+        """(members, windows, classes). A diverged model gives every class the same score, or the median."""
         last = len(model.training["history"][0])
         is_current = last in self.latest and len(model.nets) == 1 and not config.recipe.patience
         scores = self.latest[last] if is_current else model.score_windows(self.windows)
-        guess = 1 / len(model.classes)
+        guess = model.scale.centre if model.scale else 1 / len(model.classes)
         return np.full_like(scores, guess) if model.training["diverged"] else np.nan_to_num(scores, nan=guess)
 
 

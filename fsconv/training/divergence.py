@@ -15,6 +15,7 @@ from fsconv.training.model import Model
 
 SAMPLE = 64  # training windows on which the network is tried
 BLOWN_UP = 10  # times the loss of guessing
+ONE_SPREAD_OFF = 0.5  # the loss of a value that is missed by the spread of the training values
 
 
 def has_diverged(model: Model, segments: Sequence[Segment], epoch_losses: Sequence[float]) -> bool:
@@ -25,7 +26,10 @@ def has_diverged(model: Model, segments: Sequence[Segment], epoch_losses: Sequen
     sample = windows.pick(np.random.default_rng(0).permutation(len(windows))[:SAMPLE])
     logits = model.window_logits(sample)
     loss = model.loss(logits, sample)
-    limit = BLOWN_UP * model.loss(torch.zeros_like(logits), sample)
+    guessing = model.loss(torch.zeros_like(logits), sample)
+    if model.output == "value":  # a few large values may make all of the loss, and the sample may lack them
+        guessing = max(guessing, model.loss(torch.zeros(len(windows), 1), windows), ONE_SPREAD_OFF)
+    limit = BLOWN_UP * guessing
     if not loss <= limit:  # true of NaN too
         return True
     blew_up = not all(epoch_loss <= limit for epoch_loss in epoch_losses)

@@ -81,7 +81,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
 def _split(reader: Reader, run: Training, earlier: Model | None) -> tuple[list[Segment], list[Segment]]:
     """(the segments to train on, those held out)."""
     if run.test_groups:
-        segments, held = divide(reader.data.segments, in_test_groups(reader, run.test_groups), True)
+        segments, held = divide(reader.data.segments, in_test_groups(reader, run.test_groups))
         if earlier:
             continuing.refuse_learnt(earlier, held)
         return segments, held

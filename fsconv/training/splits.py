@@ -55,13 +55,18 @@ def hold_out(segments: Sequence[Segment], share: float, seed: int) -> tuple[list
     """(kept, held out). The second is empty if there are too few groups to spare any."""
     if share == 0:
         return list(segments), []
-    parts, groups = assign(segments, (1 - share, share), seed), group_numbers(segments)
-    learnable = {label for i in np.flatnonzero(parts == 0).tolist() for label in segments[i].labels or [""]}
-    for i in np.flatnonzero(parts).tolist():
-        if parts[i] and not learnable.issuperset(segments[i].labels or [""]):  # no class may leave training
-            parts[groups == groups[i]] = 0
+    return divide(segments, keep_learnable(segments, assign(segments, (1 - share, share), seed) == 1))
+
+
+def keep_learnable(segments: Sequence[Segment], held: np.ndarray) -> np.ndarray:
+    """Boolean `held` (N,), less the groups without which a class would have nothing to be learnt from."""
+    held, groups = held.copy(), group_numbers(segments)
+    learnable = {label for segment in compress(segments, ~held) for label in segment.labels or [""]}
+    for i in np.flatnonzero(held).tolist():
+        if held[i] and not learnable.issuperset(segments[i].labels or [""]):
+            held[groups == groups[i]] = False
             learnable.update(segments[i].labels or [""])
-    return divide(segments, parts, 1)
+    return held
 
 
 def in_test_groups(reader: Reader, names: Sequence[str]) -> np.ndarray:
@@ -81,6 +86,6 @@ def in_test_groups(reader: Reader, names: Sequence[str]) -> np.ndarray:
     return held
 
 
-def divide(segments: Sequence[Segment], parts: np.ndarray, part: int) -> tuple[list[Segment], list[Segment]]:
-    """(the segments outside `part`, those in it)."""
-    return list(compress(segments, parts != part)), list(compress(segments, parts == part))
+def divide(segments: Sequence[Segment], held: np.ndarray) -> tuple[list[Segment], list[Segment]]:
+    """(the segments that boolean `held` leaves, those that it marks)."""
+    return list(compress(segments, ~held)), list(compress(segments, held))

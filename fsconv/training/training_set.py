@@ -21,6 +21,7 @@ from fsconv.shaping.design import Design
 from fsconv.training import store
 from fsconv.training.batches import Windows
 from fsconv.training.config import Config
+from fsconv.training.continuing import take_weights
 from fsconv.training.divergence import has_diverged
 from fsconv.training.loop import Trainer, Watcher
 from fsconv.training.model import Model
@@ -76,10 +77,10 @@ class TrainingSet:
         if config.filter == "shaped":
             shapes = list(self.design(config).shapes)
         model = Model(self.pipeline(config), data.classes, data.output, shapes, [], self.device)
-        if self.earlier:
-            model = replace(self.earlier, pipeline=model.pipeline, nets=[])
         model.precision = recipe.precision
-        if data.output == "value" and not self.earlier:
+        if self.earlier:
+            model.shapes, model.scale = self.earlier.shapes, self.earlier.scale
+        elif data.output == "value":
             model.scale = Scale.of(self.segments)
         if config.filter == "refined":
             model.shapes = self._refined_shapes(config, model, Path(f"{checkpoint}.shapes"), title)
@@ -120,7 +121,7 @@ class TrainingSet:
     def _new_network(self, config: Config, model: Model, member: int) -> nn.Module:
         net = model.build()  # first, so that a network which cannot be built costs no pre-training
         if self.earlier:
-            net.load_state_dict(self.earlier.nets[member].state_dict())
+            take_weights(self.earlier, member, net)
             return net
         pretrain = partial(model.pipeline.pretrain, self.segments, model.shapes, self.seed, self.device)
         if initialise := self._once(config, tuple(model.shapes), pretrain):

@@ -61,7 +61,9 @@ class ToyReader(Reader):
         for row in read_table(paths[0], {"seed": [], "label": [], "group": []}):
             labels = row.get("label").split()
             array = signal(labels, int(row["seed"]), preset.noise)
-            self.data.add(array, labels, name=row["seed"], group=row["group"], columns=row.cells)
+            segment = self.data.add(array, labels, name=row["seed"], group=row["group"], columns=row.cells)
+            if preset.output == "value":
+                segment.value = row.number("value")
 
     def fit(self, preset, segments, rng):
         Toy.seen.append(("fit", {s.name for s in segments}))
