@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from fsconv import extras
+from fsconv.fields.options import flag, options_of
+from fsconv.fields.preset import Recipe
+from fsconv.fields.registry import PRESETS
+from fsconv.training import options
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["data", "fields", "training", "cli"]  # each may import those before it
@@ -48,25 +51,43 @@ def test_imports_run_downward_and_no_field_imports_another():
             assert field(imported) in (None, field(module)) or module == "fsconv.fields.registry", module
 
 
-def test_the_extras_name_the_packages_of_pyproject():
+def test_every_flag_that_a_message_names_is_a_keyword_in_python_too():
+    owners = (
+        *PRESETS.values(),
+        Recipe,
+        options.Shaping,
+        options.Training,
+        options.Evaluation,
+        options.Prediction,
+    )
+    keywords = {name for owner in owners for name in options_of(owner)}
+    flags = set(map(flag, keywords | {"preset", "out", "filters", "sweep", "tune", "init", "help"}))
+    for module, path in MODULES.items():
+        if not module.startswith("fsconv.cli"):
+            assert set(re.findall(r"--[a-z][a-z0-9-]*", path.read_text().replace("--no-", "--"))) <= flags, (
+                module
+            )
+
+
+@pytest.fixture
+def metadata(tmp_path):
+    """A folder with the metadata that pip would install for today's pyproject.toml."""
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
-
-    def packages(requirements):
-        for requirement in requirements:
-            name, included = re.match(r"([\w-]+)(?:\[(.*?)\])?", requirement).groups()
-            if name != "fsconv":
-                yield name
-            for extra in included.split(",") if included else ():
-                yield from packages(project["optional-dependencies"][extra])
-
-    assert set(packages(project["dependencies"])) == {"torch", "numpy", "scipy"}
-    for extra, listed in extras.PACKAGES.items():
-        assert set(packages([f"fsconv[{extra}]"])) == set(listed) <= set(packages(["fsconv[all]"]))
+    assert {re.match(r"\w+", each)[0] for each in project["dependencies"]} == {"torch", "numpy", "scipy"}
+    assert {preset.extra for preset in PRESETS.values()} <= project["optional-dependencies"].keys()
+    lines = ["Name: fsconv", *(f"Requires-Dist: {each}" for each in project["dependencies"])]
+    for extra, requirements in project["optional-dependencies"].items():
+        for each in requirements:
+            lines.append(f'Requires-Dist: {each}{" and" if ";" in each else ";"} extra == "{extra}"')
+    (tmp_path / "fsconv-0.dist-info").mkdir()
+    (tmp_path / "fsconv-0.dist-info/METADATA").write_text("\n".join(lines))
+    return tmp_path
 
 
 WITHOUT_EXTRAS = """
 import sys
 
+sys.path.insert(0, sys.argv[1])
 # torch itself brings filelock.
 hidden = "matplotlib PIL pydantic safetensors sklearn tqdm soundfile soxr pysam triton cuda"
 sys.modules.update(dict.fromkeys(hidden.split()))
@@ -92,8 +113,9 @@ for call in lambda: fsconv.training.train, fsconv.shapes.cross(3).plot:
 """
 
 
-def test_without_extras_layers_run_and_each_other_feature_names_its_packages():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_EXTRAS], capture_output=True, text=True, cwd=ROOT)
+def test_without_extras_layers_run_and_each_other_feature_names_its_packages(metadata):
+    command = [sys.executable, "-c", WITHOUT_EXTRAS, metadata]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     commands = "matplotlib pillow pydantic safetensors scikit-learn tqdm"
     expected = [f"{commands} pysam", f"{commands} soundfile soxr", *[commands] * 3, "matplotlib pillow"]

@@ -4,7 +4,10 @@ import os
 
 
 class InputError(ValueError):
-    """A bad file or option. It reads `FILE, line N: cause`, and the command line shows no traceback."""
+    """A bad file or option. It reads `FILE, line N: cause`, and the command line shows no traceback.
+
+    The cause names an option by its flag, such as `--test-groups`, for callers from Python too.
+    """
 
     def __init__(self, cause: str, path: str | os.PathLike[str] | None = None, line: int | None = None):
         super().__init__(cause, path, line)

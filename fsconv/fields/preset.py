@@ -43,7 +43,7 @@ class Preset:
 
     name: ClassVar[str]
     module: ClassVar[str]  # defines `PARTS`, the preset's code, and is imported when that is first needed
-    extra: ClassVar[str] = "commands"  # the key of `fsconv.extras.PACKAGES` that the module needs
+    extra: ClassVar[str] = "commands"  # the extra in pyproject.toml whose packages the module needs
     recipe: ClassVar[Recipe] = Recipe()
     unit: ClassVar[str] = "segment"  # what reports call a segment
     layers: ClassVar[int]  # convolutions that take a shape
