@@ -74,6 +74,10 @@ def refine_shapes(
     steps = check_count(steps, "steps", MIN_STEPS, 2**31)
     if not callable(loss):
         raise TypeError(f"loss must be a function of the model and a batch; got {type(loss).__name__}")
+    if any(weight.dtype == torch.float16 and weight.requires_grad for weight in model.parameters()):
+        raise ValueError(
+            "Adam underflows on float16 weights; refine model.float(), with autocast in the loss"
+        )
     if lr is None:
         lr = _TRAINED_LR if looks_trained(model) else UNTRAINED_LR
     elif not 0 < lr < math.inf:
@@ -90,7 +94,9 @@ def refine_shapes(
 
     planned = int(steps * _TRAINING_SHARE)
     with _training(model), _standing_in(model, movers) as install:
-        taken = _Refinement(model, movers, install, loss, lr).run(itertools.chain(first, stream), planned)
+        refinement = _Refinement(model, movers, install, loss, lr)
+        taken = refinement.run(itertools.chain(first, stream), planned)
+        _report_unreached([names[mover.placement.visit.layer] for mover in refinement.unreached], len(movers))
     update_optimizers([Replacement(mover.placement.visit.layer, mover.layer, None) for mover in movers])
     if taken < planned:
         warnings.warn(
@@ -114,6 +120,7 @@ class _Refinement:
         self.install = install
         self.loss = loss
         self.lr = lr
+        self.unreached = list(movers)  # whose layers have had no gradient so far
 
     def run(self, batches: Iterator[Any], steps: int) -> int:
         """Takes so many batches, or as many as there are. Returns their number."""
@@ -139,7 +146,10 @@ class _Refinement:
             probes = [TapScores(m.layer, offsets) for m, offsets in zip(self.movers, candidates, strict=True)]
             for probe in probes:
                 stack.enter_context(probe.watch())
-            self._backward(batch)
+            value = self._loss_on(batch)
+            for probe in probes:
+                probe.scores[:] = 0  # of any gradients that the loss took itself, as a gradient penalty does
+            self._backward(value)
         for mover, offsets, probe in zip(self.movers, candidates, probes, strict=True):
             if probe.input is not None:
                 mover.grow(offsets, probe.scores, probe.input)
@@ -152,7 +162,7 @@ class _Refinement:
         boosts = [self._boost(mover, length) for mover in self.movers]
         taken = 0
         for batch in batches:
-            self._backward(batch)
+            self._backward(self._loss_on(batch))
             before = [weight.detach().clone() for weight in weights]
             optimizer.step()
             with torch.no_grad():
@@ -170,14 +180,18 @@ class _Refinement:
         factor = _TRIAL_GROWTH * typical / (length * self.lr)
         return mover.on_trial * (factor - 1).clamp_min(0)
 
-    def _backward(self, batch: Any) -> None:
-        self.model.zero_grad()
+    def _loss_on(self, batch: Any) -> Tensor:
         value = self.loss(self.model, batch)
         if not value.requires_grad:
             raise ValueError("the loss has no gradient; it must not be detached from the model's output")
         if not value.isfinite():
             raise ValueError(f"the loss is {value.item()}; check the batches for NaNs, or pass a lower lr")
+        return value
+
+    def _backward(self, value: Tensor) -> None:
+        self.model.zero_grad()
         value.backward(inputs=[weight for weight in self.model.parameters() if weight.requires_grad])
+        self.unreached = [mover for mover in self.unreached if mover.layer.weight.grad is None]
 
 
 def _traced_loss(loss: Loss, model: nn.Module, batch: Any) -> None:
@@ -186,6 +200,18 @@ def _traced_loss(loss: Loss, model: nn.Module, batch: Any) -> None:
     if not isinstance(value, Tensor) or value.numel() != 1:
         found = f"size {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"the loss must return a tensor of one value; got {found}")
+
+
+def _report_unreached(names: list[str], total: int) -> None:
+    """An error if the loss reached none of so many layers, and a warning if it missed only some."""
+    message = (
+        f"no gradient reached {', '.join(map(repr, names))}; the loss must depend on each layer, and call it "
+        "through the model that it is given, since refining replaces the layers"
+    )
+    if len(names) == total:
+        raise ValueError(message)
+    if names:
+        warnings.warn(f"fsconv.refine_shapes: {message}", stacklevel=3)
 
 
 def _obstacle(placement: Placement) -> str:

@@ -13,6 +13,8 @@ from fsconv import Shape, refine_shapes
 from fsconv.shaping import Design
 from fsconv.surgery.tap_scores import TapScores
 
+X = torch.arange(60.0).sin().view(2, 1, 30)
+
 
 def squared_error(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
@@ -207,7 +209,31 @@ def test_an_iterator_that_ends_early_is_named_and_the_count_of_taps_holds():
     assert [len(shape) for shape in design.shapes] == [3, 3]
 
 
-X = torch.arange(60.0).sin().view(2, 1, 30)
+def test_a_gradient_penalty_does_not_mislead_the_choice_of_taps():
+    def penalised(model, batch):
+        x = batch[0].clone().requires_grad_()
+        y = model(x)
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return F.mse_loss(y, batch[1]) + 1e-3 * slope.square().mean()
+
+    model = nn.Sequential(nn.Conv1d(2, 2, 3, padding=1))
+    refine_shapes(model, lessons(lambda x: x.roll(7, 2), (8, 2, 64)), penalised, steps=72)
+    assert (-7,) in model[0].shape
+
+
+def test_layers_that_the_loss_calls_behind_the_models_back_are_named():
+    model = nn.Sequential(nn.Conv1d(1, 1, 3, padding=1), nn.Conv1d(1, 1, 3, padding=1))
+    first, second = model
+    with pytest.raises(ValueError, match="no gradient reached '0', '1'"):
+        refine_shapes(model, [X], lambda _, x: second(first(x)).square().mean(), steps=20)
+    assert list(model) == [first, second]
+    with pytest.warns(UserWarning, match="no gradient reached '0';"):
+        refine_shapes(model, [X], lambda given, x: given[1](first(x)).square().mean(), steps=20)
+
+
+def test_float16_weights_are_refused_by_name():
+    with pytest.raises(ValueError, match="float16"):
+        refine_shapes(small_model().half(), [(X.half(), X.half())], squared_error)
 
 
 @pytest.mark.parametrize(
