@@ -64,9 +64,8 @@ def test_every_flag_that_a_message_names_is_a_keyword_in_python_too():
     flags = set(map(flag, keywords | {"preset", "out", "filters", "sweep", "tune", "init", "help"}))
     for module, path in MODULES.items():
         if not module.startswith("fsconv.cli"):
-            assert set(re.findall(r"--[a-z][a-z0-9-]*", path.read_text().replace("--no-", "--"))) <= flags, (
-                module
-            )
+            text = path.read_text().replace("--no-", "--")
+            assert set(re.findall(r"--[a-z][a-z0-9-]*", text)) <= flags, module
 
 
 @pytest.fixture

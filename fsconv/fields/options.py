@@ -15,7 +15,7 @@ Stage = Literal["read", "fit", "net", "predict"]
 def option(
     default: Any, help: str, stage: Stage = "read", low: float = -math.inf, high: float = math.inf
 ) -> Any:
-    """Declare a dataclass field that is `--like-this` on the command line.
+    """Declare a dataclass field that is also a flag: `micro_batch` is `--micro-batch`.
 
     The field's type is bool, int, float, str, a Literal, or a tuple of these, each optionally `| None`.
 
