@@ -66,19 +66,9 @@ def _settings(model: training.Model) -> str:
 
 
 def held_out(model: training.Model) -> str:
-    held = model.training.get("held_out")
-    if not held:
-        return "nothing"
-    if model.output == "value":
-        from fsconv.training.regression import describe_figures
+    from fsconv.training.metrics import describe_figures
 
-        return describe_figures(held, model.preset.unit)
-    text = f"{held['accuracy']:.1%} of {held['segments']} {model.preset.unit}s right"
-    if held["groups"] > 1:
-        text += " (95% interval {:.1%} to {:.1%})".format(*held["interval"])
-    if held["windows"] != held["segments"]:
-        text += f", {held['window_accuracy']:.1%} of {held['windows']} windows"
-    return f"{text}; {counted(held['groups'], 'group')}; majority baseline {held['majority']:.1%}"
+    return describe_figures(model.training.get("held_out"), model.preset.unit)
 
 
 def _point_to_omissions(table: Path) -> None:

@@ -1,6 +1,8 @@
 """The error for anything that the user can mend."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -21,3 +23,14 @@ class InputError(ValueError):
         path = " ".join(os.fspath(self.path).splitlines())
         where = "" if self.line is None else f", line {self.line}"
         return f"{path}{where}: {cause}"
+
+
+@contextmanager
+def as_input_error(lead: str = "") -> Iterator[None]:
+    """Pass a ValueError of the block on as an InputError, whose cause begins with `lead`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{lead}{error}") from error

@@ -14,20 +14,19 @@ from fsconv.data.files import Paths, as_paths
 from fsconv.data.progress import quietly, say
 from fsconv.data.receipts import EVALUATE_RECEIPT
 from fsconv.fields.interfaces import Reader
-from fsconv.training import regression, store
+from fsconv.training import store
 from fsconv.training.batches import Windows
 from fsconv.training.config import Config, Grid, make_candidates
-from fsconv.training.metrics import Scored
+from fsconv.training.metrics import Scored, describe_figures, held_out_figures, progress_figures
 from fsconv.training.model import Model
 from fsconv.training.options import Evaluation, take
 from fsconv.training.outputs import Outputs, nearest_folder
-from fsconv.training.processes import broadcast_from_rank0, join, load_on_rank0, world
+from fsconv.training.processes import Stored, join, load_or_make, world
 from fsconv.training.reading import classes_in_one_group, read
 from fsconv.training.recognition import earlier_report, is_of_report
-from fsconv.training.report import FILES, FoldResult, Method, Report
+from fsconv.training.report import FILES, FoldResult, Method, Report, ValueReport
 from fsconv.training.splits import assign, divide, group_numbers, hold_out, in_test_groups
 from fsconv.training.training_set import TrainingSet, drop_checkpoints
-from fsconv.training.value_report import ValueReport
 
 TUNING_SHARE = 0.2  # of the training folds, on which --tune judges its candidates
 
@@ -134,31 +133,25 @@ class Fold:
 
     def result(self, candidates: Sequence[Config]) -> FoldResult:
         """Choose among the candidates without looking at this fold, and test the chosen one on it."""
-        title = f"fold {self.number}/{self.run.folds}"
-        if self.run.test_groups:
-            title = "test groups"
+        title = "test groups" if self.run.test_groups else f"fold {self.number}/{self.run.folds}"
         if self.run.seeds > 1:
             title += f", seed {self.seed}"
         config = candidates[0]
         if len(candidates) > 1:
             config = max(candidates, key=lambda each: self._merit(each, f"{title}, trying {each.name}"))
-        result = self._test(config, f"{title}, {config.name}", tuning=False)
-        if result.output == "value":
-            found = _value_figures(result.scored(), self._split(config, tuning=False)[1])
-            outcome = regression.describe_figures(found, config.preset.unit)
-        else:
-            outcome = f"{result.scored().by_segment().accuracy():.1%} of {config.preset.unit}s right"
-        say(f"{title}, {config.name}: {outcome}")
+        source, test = self._split(config, tuning=False)
+        result = self._test(config, source, test, f"{title}, {config.name}", tuning=False)
+        found = held_out_figures(result.scored(), group_numbers(test))
+        say(f"{title}, {config.name}: {describe_figures(found, config.preset.unit)}")
         result.owner = np.flatnonzero(self.fold_of == self.number)[result.owner]
         return result
 
     def _merit(self, config: Config, title: str) -> tuple[float, float]:
         """Window accuracy or correlation on a part of the training folds; then the scores' error."""
-        scored = self._test(config, title, tuning=True).scored()
-        error = float(np.abs(scored.scores - scored.truth).mean())
-        if scored.output == "value":
-            return regression.merit(_value_figures(scored, self._split(config, tuning=True)[1])), -error
-        return scored.accuracy(), -error
+        source, test = self._split(config, tuning=True)
+        scored = self._test(config, source, test, title, tuning=True).scored()
+        figure, *_ = progress_figures(scored, group_numbers(test)).values()
+        return np.nan_to_num(figure), -float(np.abs(scored.scores - scored.truth).mean())
 
     def _split(self, config: Config, tuning: bool) -> tuple[TrainingSet, list[Segment]]:
         key = _reading(config), tuning
@@ -172,64 +165,46 @@ class Fold:
             self._splits[key] = TrainingSet(reader, train, self.seed, self.device), test
         return self._splits[key]
 
-    def _test(self, config: Config, title: str, tuning: bool) -> FoldResult:
+    def _test(
+        self, config: Config, source: TrainingSet, test: list[Segment], title: str, tuning: bool
+    ) -> FoldResult:
         """Train and score, unless an earlier run has left the result in `folder`."""
-        source, test = self._split(config, tuning)
-        data = source.reader.data
-        every = 0 if tuning else self.run.score_every
+        data, pipeline = source.reader.data, source.pipeline(config)
+        windows, every = Windows(pipeline, test), 0 if tuning else self.run.score_every
+        truth = windows.truth(data.classes)
         tested = source.digest(config, test), _whole_files(test) if data.output == "multilabel" else []
         key = source.key(config, tested, config.preset.settings("predict"), every)
-        path, checkpoint = self.folder / f"{key}.safetensors", self.folder / f"checkpoint-{key}"
-        if found := load_on_rank0(path, "fold"):
-            record, arrays = found[0], {name: tensor.numpy() for name, tensor in found[1].items()}
-        else:
-            pipeline = source.pipeline(config)
-            windows = Windows(pipeline, test)
-            truth = windows.truth(data.classes)
+        checkpoint = self.folder / f"checkpoint-{key}"
+
+        def watch(member: Model, epoch: int) -> dict[str, float]:
+            """A point of the held-out curve. Training does not read it."""
+            if not every or epoch % every:
+                return {}
+            scored = Scored(member.score_windows(windows)[0], truth, windows.owner, data.output)
+            return progress_figures(scored, group_numbers(test))
+
+        def train_and_score() -> Stored:
             if config.is_baseline:  # it scores whole segments, and each window gets its segment's scores
                 by_segment = pipeline.baseline(config.filter, source.segments, test, data.classes)
                 record, scores = {}, by_segment.astype(np.float32)[None, windows.owner]
             else:
-                curve = _AccuracyCurve(windows, truth, every)
-                model = source.train(config, checkpoint, title, curve)
-                record, scores = _describe(model), curve.final_scores(model, config)
+                model = source.train(config, checkpoint, title, watch)
+                record, scores = _describe(model), _scores_or_guesses(model, windows)
                 if not tuning and not record["diverged"]:
                     record["assessed"] = source.reader.assess(model.scanner(), model.stream, test)
-            arrays = {"scores": scores, "truth": truth, "owner": windows.owner}
-            if world()[0] == 0:
-                store.save(path, "fold", record, arrays)
-            drop_checkpoints(checkpoint)
-        arrays = broadcast_from_rank0(lambda: arrays)  # tuning must come out the same in every process
+            return record, {"scores": scores, "truth": truth, "owner": windows.owner}
+
+        record, stored = load_or_make(self.folder / f"{key}.safetensors", "fold", train_and_score)
+        drop_checkpoints(checkpoint)
+        arrays = {name: np.asarray(array) for name, array in stored.items()}
         return FoldResult(self.number, self.seed, config.name, data.output, record, **arrays)
 
 
-class _AccuracyCurve:
-    """Scores the held-out windows after `every` epochs; never for 0. Training does not read the result."""
-
-    def __init__(self, windows: Windows, truth: np.ndarray, every: int):
-        self.windows, self.truth, self.every = windows, truth, every
-        self.latest: dict[int, np.ndarray] = {}  # the last scores, under their epoch
-
-    def __call__(self, member: Model, epoch: int) -> dict[str, float]:
-        if not self.every or epoch % self.every:
-            return {}
-        self.latest = {epoch: member.score_windows(self.windows)}
-        scored = Scored(self.latest[epoch][0], self.truth, self.windows.owner, member.output)
-        if member.output == "value":
-            return {"spearman": regression.merit(_value_figures(scored, self.windows.segments))}
-        return {"window_accuracy": scored.accuracy(), "accuracy": scored.by_segment().accuracy()}
-
-    def final_scores(self, model: Model, config: Config) -> np.ndarray:
-        """(members, windows, classes). A diverged model gives every class the same score, or the median."""
-        last = len(model.training["history"][0])
-        is_current = last in self.latest and len(model.nets) == 1 and not config.recipe.patience
-        scores = self.latest[last] if is_current else model.score_windows(self.windows)
-        guess = model.scale.centre if model.scale else 1 / len(model.classes)
-        return np.full_like(scores, guess) if model.training["diverged"] else np.nan_to_num(scores, nan=guess)
-
-
-def _value_figures(windows: Scored, test: Sequence[Segment]) -> dict[str, Any]:
-    return regression.figures([windows.by_segment()], group_numbers(test))
+def _scores_or_guesses(model: Model, windows: Windows) -> np.ndarray:
+    """(members, windows, classes). A diverged model gives every class the same score, or the median."""
+    scores = model.score_windows(windows)
+    guess = model.scale.centre if model.scale else 1 / len(model.classes)
+    return np.full_like(scores, guess) if model.training["diverged"] else np.nan_to_num(scores, nan=guess)
 
 
 def _describe(model: Model) -> dict[str, Any]:

@@ -9,19 +9,17 @@ from fsconv.data.errors import InputError
 from fsconv.data.files import Paths, as_paths
 from fsconv.data.omissions import write_omissions
 from fsconv.data.progress import quietly
-from fsconv.data.scores import combine
 from fsconv.fields.interfaces import Reader
 from fsconv.training import continuing
 from fsconv.training.batches import Windows
 from fsconv.training.config import make_config
-from fsconv.training.metrics import Scored, accuracy_interval
+from fsconv.training.metrics import Scored, held_out_figures
 from fsconv.training.model import Model, load_model
 from fsconv.training.options import Training, take
 from fsconv.training.outputs import followed, nearest_folder, one_file
 from fsconv.training.processes import join, world
 from fsconv.training.reading import read
 from fsconv.training.recognition import is_model
-from fsconv.training.regression import figures
 from fsconv.training.splits import divide, group_numbers, hold_out, in_test_groups
 from fsconv.training.store import file_digest
 from fsconv.training.summary import summarise
@@ -91,18 +89,7 @@ def _split(reader: Reader, run: Training, earlier: Model | None) -> tuple[list[S
 
 
 def _measure(model: Model, held: list[Segment]) -> dict[str, Any]:
-    windows, groups = Windows(model.pipeline, held), group_numbers(held)
-    scores = combine(model.score_windows(windows), "average", model.output)
-    by_window = Scored(scores, windows.truth(model.classes), windows.owner, model.output)
-    by_segment = by_window.by_segment()
-    if model.output == "value":
-        return figures([by_segment], groups)
-    return {
-        "segments": len(held),
-        "windows": len(windows),
-        "groups": int(groups.max()) + 1,
-        "accuracy": by_segment.accuracy(),
-        "interval": accuracy_interval(by_segment.correct, groups[by_segment.owner]),
-        "window_accuracy": by_window.accuracy(),
-        "majority": by_segment.majority(),
-    }
+    windows = Windows(model.pipeline, held)
+    scores = model.score_windows(windows).mean(0)
+    scored = Scored(scores, windows.truth(model.classes), windows.owner, model.output)
+    return held_out_figures(scored, group_numbers(held))

@@ -1,10 +1,34 @@
 """What a network's logits stand for under each kind of output, and how they are judged."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import Tensor
 
+from fsconv.data.dataset import Segment
+from fsconv.data.errors import InputError
 from fsconv.data.scores import Output
+
+
+class Scale(NamedTuple):
+    """The network learns `(value - centre) / spread`, so that one learning rate serves any unit."""
+
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @staticmethod
+    def of(segments: Sequence[Segment]) -> "Scale":
+        """The median, and the spread around it, which a few large values do not move."""
+        values = np.array([segment.value for segment in segments], float)
+        if values.min() == values.max():
+            raise InputError(f"there is nothing to learn: every training value is {values[0]:g}")
+        # The median deviation is 0 if most of the values are equal.
+        spread = stats.median_abs_deviation(values, scale="normal") or values.std()
+        return Scale(float(np.median(values)), float(spread))
 
 
 def probabilities(logits: Tensor, output: Output) -> Tensor:

@@ -1,16 +1,24 @@
-"""Held-out scores, and the figures and intervals made from them."""
+"""Held-out scores, and the figures and intervals made from them.
+
+`groups` has the number of each segment's group, so `groups[scored.owner]` gives the groups of the rows.
+`runs` have scored the same segments, under other seeds or with other networks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy import ndimage, stats
 
+from fsconv.data.progress import counted
 from fsconv.data.scores import Output, pool, predicted
 
 JACKKNIFE_BLOCKS = 100
+MIN_GROUP = 10  # segments; a correlation among fewer is mostly noise
 
 
 @dataclass
@@ -43,7 +51,7 @@ class Scored:
         """Boolean (N, classes)."""
         return predicted(self.scores, self.output)
 
-    @property
+    @cached_property
     def correct(self) -> np.ndarray:
         """Boolean (N,): whether the prediction is right about every class."""
         return (self.predicted == self.truth).all(1)
@@ -90,7 +98,7 @@ def jackknife(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> t
     if n < 2:
         return np.nan, np.nan
     values = [statistic(blocks != block) for block in range(n)]
-    return float(np.sqrt((n - 1) * np.var(values))), float(stdtrit(n - 1, 0.975))
+    return float(np.sqrt((n - 1) * np.var(values))), float(stats.t.ppf(0.975, n - 1))
 
 
 def accuracy_interval(correct: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
@@ -101,3 +109,107 @@ def accuracy_interval(correct: np.ndarray, groups: np.ndarray) -> tuple[float, f
     centre, half = p + z * z / (2 * n), z * np.sqrt(p * (1 - p) / n + z * z / (4 * n * n))
     low, high = np.clip(np.array([centre - half, centre + half]) / (1 + z * z / n), 0, 1)
     return float(low), float(high)
+
+
+class Correlations(NamedTuple):
+    """Of the predictions with the true values, among some segments."""
+
+    segments: int
+    spearman: float
+    pearson: float
+
+
+def correlations(runs: Sequence[Scored]) -> Correlations:
+    """The means over the runs. NaN if the true values are all equal; a constant prediction counts as 0."""
+    true = runs[0].truth[:, 0].astype(float)
+    if np.ptp(true) == 0:
+        return Correlations(len(true), np.nan, np.nan)
+    predictions = [run.scores[:, 0].astype(float) for run in runs]
+    spearman, pearson = (
+        float(np.mean([function(each, true).statistic if np.ptp(each) else 0 for each in predictions]))
+        for function in (stats.spearmanr, stats.pearsonr)
+    )
+    return Correlations(len(true), spearman, pearson)
+
+
+def within_groups(runs: Sequence[Scored], groups: np.ndarray) -> dict[int, Correlations]:
+    """By the number of each group that has enough segments, and values that differ."""
+    members = ndimage.value_indices(groups[runs[0].owner])
+    found = {
+        int(group): correlations([run.where(rows) for run in runs])
+        for group, (rows,) in members.items()
+        if len(rows) >= MIN_GROUP
+    }
+    return {group: each for group, each in found.items() if not np.isnan(each.spearman)}
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The mean of one value for each group, and Student's 95% interval. NaN where there are too few."""
+    if len(values) < 2:
+        return values[0] if values else np.nan, np.nan, np.nan
+    mean, half = np.mean(values), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return float(mean), float(mean - half), float(mean + half)
+
+
+def value_figures(runs: Sequence[Scored], groups: np.ndarray) -> dict[str, Any]:
+    """The mean correlations within groups, and those over all segments, averaged over the runs."""
+    by_group, overall = within_groups(runs, groups).values(), correlations(runs)
+    spearman, low, high = mean_interval([each.spearman for each in by_group])
+    errors = [np.abs(run.scores - run.truth).mean() for run in runs]
+    return {
+        "count": overall.segments,
+        "groups": len(by_group),
+        "spearman": spearman,
+        "low": low,
+        "high": high,
+        "pearson": mean_interval([each.pearson for each in by_group])[0],
+        "overall_spearman": overall.spearman,
+        "overall_pearson": overall.pearson,
+        "mean_absolute_error": float(np.mean(errors)),
+    }
+
+
+def progress_figures(windows: Scored, groups: np.ndarray) -> dict[str, float]:
+    """The figures that are followed by epoch. Tuning goes by the first."""
+    if windows.output != "value":
+        return {"window_accuracy": windows.accuracy(), "accuracy": windows.by_segment().accuracy()}
+    found = held_out_figures(windows, groups)
+    return {"spearman": found["spearman" if found["groups"] else "overall_spearman"]}
+
+
+def held_out_figures(windows: Scored, groups: np.ndarray) -> dict[str, Any]:
+    """How one model did, as its file keeps it."""
+    segments = windows.by_segment()
+    if windows.output == "value":
+        return value_figures([segments], groups)
+    return {
+        "segments": len(segments.owner),
+        "windows": len(windows.owner),
+        "groups": len(np.unique(groups[segments.owner])),
+        "accuracy": segments.accuracy(),
+        "interval": accuracy_interval(segments.correct, groups[segments.owner]),
+        "window_accuracy": windows.accuracy(),
+        "majority": segments.majority(),
+    }
+
+
+def describe_figures(found: Mapping[str, Any] | None, unit: str) -> str:
+    """The result of `held_out_figures` in one line. `unit` names a segment."""
+    if not found:
+        return "nothing"
+    groups = counted(found["groups"], "group")
+    if "spearman" in found:
+        text = (
+            f"Spearman correlation {found['overall_spearman']:.3f} over all {counted(found['count'], unit)}"
+        )
+        if found["groups"]:
+            text += f"; {found['spearman']:.3f} on average within {groups}"
+        if found["groups"] > 1:
+            text += f" (95% interval {found['low']:.3f} to {found['high']:.3f})"
+        return text
+    text = f"{found['accuracy']:.1%} of {found['segments']} {unit}s right"
+    if found["groups"] > 1:
+        text += " (95% interval {:.1%} to {:.1%})".format(*found["interval"])
+    if found["windows"] != found["segments"]:
+        text += f", {found['window_accuracy']:.1%} of {found['windows']} windows"
+    return f"{text}; {groups}; majority baseline {found['majority']:.1%}"

@@ -19,9 +19,8 @@ from fsconv.fields.preset import Precision, Preset
 from fsconv.fields.registry import parts_of, preset_class
 from fsconv.shape import Shape
 from fsconv.training import steps, store
-from fsconv.training.losses import loss_sum, probabilities
+from fsconv.training.losses import Scale, loss_sum, probabilities
 from fsconv.training.processes import choose_device
-from fsconv.training.regression import Scale
 
 MAX_WAITING = 4096  # tags held back for a batch to fill
 CPU_BATCH_BYTES = 2**20  # of input; past this, activations fall out of the caches and batches get slower

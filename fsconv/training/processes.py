@@ -13,6 +13,7 @@ from fsconv.data.errors import InputError
 from fsconv.training import store
 
 T = TypeVar("T")
+Stored = tuple[dict[str, Any], dict[str, Any]]  # a record, and its tensors or arrays
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -54,9 +55,22 @@ def broadcast_from_rank0(compute: Callable[[], T]) -> T:
     return box[0]
 
 
-def load_on_rank0(path: Path, kind: str) -> tuple[dict[str, Any], store.Tensors] | None:
+def load_on_rank0(path: Path, kind: str) -> Stored | None:
     """`store.load` in the first process, for all of them. None if there is no such file."""
     return broadcast_from_rank0(lambda: store.load(path, kind) if path.exists() else None)
+
+
+def load_or_make(path: Path, kind: str, make: Callable[[], Stored]) -> Stored:
+    """What an earlier run stored in `path`, or else the first process's result of `make`, stored there.
+
+    Every process calls `make`, so that none waits long enough to time out.
+    """
+    if found := load_on_rank0(path, kind):
+        return found
+    made = make()
+    if world()[0] == 0:
+        store.save(path, kind, *made)
+    return broadcast_from_rank0(lambda: made)
 
 
 def copy_from_rank0(tensors: Sequence[torch.Tensor]) -> None:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from fsconv.data.progress import aligned
 from fsconv.data.scores import Output, combine, predicted_label
 from fsconv.data.table import write_table
 from fsconv.fields.interfaces import Reader, Table
-from fsconv.training.metrics import Scored, accuracy_interval, jackknife
+from fsconv.training import metrics
+from fsconv.training.metrics import Scored
 from fsconv.training.splits import group_numbers
 from fsconv.training.summary import describe, summarise
 
@@ -67,20 +69,19 @@ class Entry:
         ]
         self.segments = [run.by_segment() for run in self.windows]
 
-
-def _share_correct(runs: Sequence[Scored]) -> np.ndarray:
-    """(N,): the share of the runs that get each item right."""
-    return np.mean([run.correct for run in runs], 0)
-
-
-def _ranking(runs: Sequence[Scored], measure: str) -> float:
-    return float(np.mean([run.ranking(measure) for run in runs]))
+    def figure(self, measure: str, chosen: np.ndarray) -> float:
+        """`accuracy`, `window_accuracy` or `auroc`, among the segments of the data that `chosen` marks."""
+        if measure == "auroc":
+            return float(np.mean([run.where(chosen[run.owner]).ranking(measure) for run in self.segments]))
+        runs = self.segments if measure == "accuracy" else self.windows
+        return float(np.mean([run.correct[chosen[run.owner]].mean() for run in runs]))
 
 
 class Report:
     """`tables` maps a name to its rows, and each is written as NAME.csv. `str` gives the main figures."""
 
-    curves: tuple[str, ...] = ("accuracy", "window_accuracy")  # the held-out figures of each epoch
+    # The held-out figures of each epoch, with the titles of their plots.
+    curves: ClassVar = {"accuracy": "held-out {unit}s right", "window_accuracy": "held-out windows right"}
 
     def __init__(
         self, reader: Reader, unit: str, methods: Sequence[Method], only_folds: Sequence[int], folder: Path
@@ -129,40 +130,29 @@ class Report:
     def _summary(self, entry: Entry) -> dict[str, Any]:
         row: dict[str, Any] = {"filter": entry.name}
         for prefix, runs in (("", entry.segments), ("window_", entry.windows)):
-            right = _share_correct(runs)
-            low, high = accuracy_interval(right, self.groups[runs[0].owner])
+            right = np.mean([run.correct for run in runs], 0)  # the share of the runs, for each item
+            low, high = metrics.accuracy_interval(right, self.groups[runs[0].owner])
             figures = {"count": len(right), "accuracy": float(right.mean()), "low": low, "high": high}
             figures["majority"] = runs[0].majority()
-            figures |= {measure: _ranking(runs, measure) for measure in ("auroc", "average_precision")}
+            for measure in "auroc", "average_precision":
+                figures[measure] = float(np.mean([run.ranking(measure) for run in runs]))
             row |= {prefix + name: value for name, value in figures.items()}
         return row
 
     def _differences(self, first: Entry, second: Entry) -> Iterator[dict[str, Any]]:
         """Paired: both sides lose the same groups in the jackknife."""
-        groups = np.arange(self.groups.max() + 1)
         tested = np.unique(self.groups[first.segments[0].owner])
 
-        def accuracy(runs: Sequence[Scored]) -> Any:
-            right, owners = _share_correct(runs), self.groups[runs[0].owner]
-            hits, counts = (np.bincount(owners, weights, len(groups))[tested] for weights in (right, None))
-            return lambda used: hits[used].sum() / counts[used].sum()
+        def gap(measure: str, used: np.ndarray) -> float:
+            chosen = np.isin(self.groups, tested[used])
+            return first.figure(measure, chosen) - second.figure(measure, chosen)
 
-        def auroc(runs: Sequence[Scored]) -> Any:
-            owners = np.searchsorted(tested, self.groups[runs[0].owner])
-            return lambda used: _ranking([run.where(used[owners]) for run in runs], "auroc")
-
-        measures = {
-            "accuracy": (accuracy(first.segments), accuracy(second.segments)),
-            "window_accuracy": (accuracy(first.windows), accuracy(second.windows)),
-        }
+        measures = ["accuracy", "window_accuracy"]
         if first.segments[0].binary:
-            measures["auroc"] = auroc(first.segments), auroc(second.segments)
-        for measure, (one, other) in measures.items():
-
-            def gap(used: np.ndarray, one: Any = one, other: Any = other) -> float:
-                return float(one(used) - other(used))
-
-            difference, (error, z) = gap(np.ones(len(tested), bool)), jackknife(gap, tested)
+            measures.append("auroc")
+        for measure in measures:
+            difference = gap(measure, np.ones(len(tested), bool))
+            error, z = metrics.jackknife(partial(gap, measure), tested)
             row = {"filter": first.name, "minus": second.name, "measure": measure, "difference": difference}
             yield row | {"low": difference - z * error, "high": difference + z * error}
 
@@ -260,9 +250,9 @@ class Report:
 
         if curves := self.tables.get("thresholds"):
             plots.draw_thresholds(folder / "thresholds.png", curves)
-        titles = {"window_accuracy": "held-out windows right", "accuracy": f"held-out {self.unit}s right"}
+        titles = {name: title.format(unit=self.unit) for name, title in reversed(self.curves.items())}
         plots.draw_epochs(folder / "epochs.png", self.tables["epochs"], titles)
-        if self.data.output != "multilabel":
+        if self.tables.get("confusion"):
             matrices = {entry.name: self.confusion(entry) for entry in self.entries}
             plots.draw_confusion(folder / "confusion.png", matrices, self.data.classes)
 
@@ -312,3 +302,56 @@ class Report:
 def _interval(low: float, high: float, style: str) -> str:
     """An interval comes from the spread between groups, so a single test group has none."""
     return "no interval" if np.isnan(low) else f"{low:{style}} to {high:{style}}"
+
+
+class ValueReport(Report):
+    """For a number. The table `groups` has each tested group's correlations, and `summary` their means."""
+
+    curves: ClassVar = {"spearman": "held-out Spearman correlation"}
+
+    def _details(self) -> dict[str, Table]:
+        names = dict(zip(self.groups.tolist(), (each.group for each in self.data.segments), strict=True))
+        rows = [
+            {"filter": entry.name, "group": names[group], "count": count, "spearman": rho, "pearson": r}
+            for entry in self.entries
+            for group, (count, rho, r) in metrics.within_groups(entry.segments, self.groups).items()
+        ]
+        return {"groups": rows}
+
+    def _summary(self, entry: Entry) -> dict[str, Any]:
+        return {"filter": entry.name} | metrics.value_figures(entry.segments, self.groups)
+
+    def _differences(self, first: Entry, second: Entry) -> Iterator[dict[str, Any]]:
+        """Paired: the mean over the groups of the difference in each."""
+        one, other = (metrics.within_groups(entry.segments, self.groups) for entry in (first, second))
+        if one:
+            difference, low, high = metrics.mean_interval([one[g].spearman - other[g].spearman for g in one])
+            row = {"filter": first.name, "minus": second.name, "measure": "spearman"}
+            yield row | {"difference": difference, "low": low, "high": high}
+
+    def _fold_figures(self, windows: Scored) -> dict[str, float]:
+        found = metrics.value_figures([windows.by_segment()], self.groups)
+        return {name: found[name] for name in ("spearman", "pearson", "overall_spearman")}
+
+    def _score_columns(self) -> list[str]:
+        return ["value", "predicted"]
+
+    def _score_cells(self, owner: int, scores: np.ndarray) -> list[Any]:
+        return [self.data.segments[owner].value, scores[0]]
+
+    def _blocks(self) -> list[list[list[str]]]:
+        lines = [["filter", "Spearman within groups (95% interval)", "Pearson", "groups", "Spearman overall"]]
+        for row in self.tables["summary"]:
+            within = [_shown(row, "spearman"), _shown(row, "pearson", interval=False), str(row["groups"])]
+            lines.append([row["filter"], *within, _shown(row, "overall_spearman", interval=False)])
+        differences = [["paired difference", "in Spearman within groups (95% interval)"]]
+        for row in self.tables["differences"]:
+            differences.append([f"{row['filter']} - {row['minus']}", _shown(row, "difference")])
+        return [lines, differences]
+
+
+def _shown(row: dict[str, Any], column: str, interval: bool = True) -> str:
+    text = "-" if np.isnan(row[column]) else f"{row[column]:.3f}"
+    if interval and not np.isnan(row["low"]):
+        text += f" ({row['low']:.3f} to {row['high']:.3f})"
+    return text

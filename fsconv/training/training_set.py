@@ -13,7 +13,7 @@ from torch import nn
 
 from fsconv import __version__
 from fsconv.data.dataset import Segment
-from fsconv.data.errors import InputError
+from fsconv.data.errors import as_input_error
 from fsconv.fields.interfaces import Pipeline, Reader
 from fsconv.fields.registry import parts_of
 from fsconv.shape import Shape
@@ -24,9 +24,9 @@ from fsconv.training.config import Config
 from fsconv.training.continuing import take_weights
 from fsconv.training.divergence import has_diverged
 from fsconv.training.loop import Trainer, Watcher
+from fsconv.training.losses import Scale
 from fsconv.training.model import Model
-from fsconv.training.processes import broadcast_from_rank0, load_on_rank0, world
-from fsconv.training.regression import Scale
+from fsconv.training.processes import Stored, broadcast_from_rank0, load_or_make, world
 from fsconv.training.splits import group_numbers
 
 
@@ -62,13 +62,9 @@ class TrainingSet:
     def design(self, config: Config) -> Design:
         """The shapes for the preset's network."""
         pipeline = self.pipeline(config)
-        try:
+        with as_input_error("no shapes can be designed from this data: "):
             correlation = self._once(config, "correlation", partial(pipeline.correlation, self.segments))
             return pipeline.design(correlation, config.dfmax)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"no shapes can be designed from this data: {error}") from error
 
     def train(self, config: Config, checkpoint: Path, title: str, watcher: Watcher | None = None) -> Model:
         """Train the ensemble's networks in turn. Member N resumes from any file `checkpoint`.N."""
@@ -104,19 +100,15 @@ class TrainingSet:
 
     def _refined_shapes(self, config: Config, model: Model, checkpoint: Path, title: str) -> list[Shape]:
         """They are saved, since a resumed run must have the shapes that its networks were begun with."""
-        if found := load_on_rank0(checkpoint, "checkpoint"):
-            return [Shape.from_dict(shape) for shape in found[0]["shapes"]]
-        trainer = Trainer(model, self.segments, config.recipe, self.seed, 0, checkpoint)
-        try:
-            shapes = trainer.refine(f"{title}, refining shapes")
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"no shapes can be refined on this data: {error}") from error
-        if world()[0] == 0:
-            store.save(checkpoint, "checkpoint", {"shapes": [shape.to_dict() for shape in shapes]}, {})
-        # Every process has refined, so that none waits long enough to time out.
-        return broadcast_from_rank0(lambda: shapes)
+
+        def refine() -> Stored:
+            trainer = Trainer(model, self.segments, config.recipe, self.seed, 0, checkpoint)
+            with as_input_error("no shapes can be refined on this data: "):
+                shapes = trainer.refine(f"{title}, refining shapes")
+            return {"shapes": [shape.to_dict() for shape in shapes]}, {}
+
+        record, _ = load_or_make(checkpoint, "checkpoint", refine)
+        return [Shape.from_dict(shape) for shape in record["shapes"]]
 
     def _new_network(self, config: Config, model: Model, member: int) -> nn.Module:
         net = model.build()  # first, so that a network which cannot be built costs no pre-training

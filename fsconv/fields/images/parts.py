@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fsconv.data.dataset import Segment
-from fsconv.data.errors import InputError
+from fsconv.data.errors import as_input_error
 from fsconv.data.progress import progress
 from fsconv.data.scores import predicted_label
 from fsconv.fields.images.labelled import read_labelled_images
@@ -72,26 +72,23 @@ class ImagePipeline(Pipeline[ImagePreset, ImageFit]):
     ) -> Kernels:
         preset = self.preset
         usual_patches = min(max(PATCHES_PER_IMAGE * len(segments), FEWEST_PATCHES), MOST_PATCHES)
-        try:
-            with progress(None, "pre-training", total=100, unit="%") as bar:
-                kernels = pretrain(
-                    [segment.data for segment in segments],
-                    shapes[0] if shapes else preset.kernel_size,
-                    preset.kernels * preset.sets,
-                    patches=preset.patches or usual_patches,
-                    dimensions=preset.components,
-                    epochs=preset.pretrain_epochs,
-                    seed=int(np.random.default_rng(seed).integers(2**31)),
-                    device=device,
-                    report=lambda done: bar.update(int(100 * done) - bar.n),
-                )
-        except ValueError as error:
-            raise InputError(str(error)) from None
+        with as_input_error(), progress(None, "pre-training", total=100, unit="%") as bar:
+            kernels = pretrain(
+                [segment.data for segment in segments],
+                shapes[0] if shapes else preset.kernel_size,
+                preset.kernels * preset.sets,
+                patches=preset.patches or usual_patches,
+                dimensions=preset.components,
+                epochs=preset.pretrain_epochs,
+                seed=int(np.random.default_rng(seed).integers(2**31)),
+                device=device,
+                report=lambda done: bar.update(int(100 * done) - bar.n),
+            )
         return kernels.for_standardized(self.fit.mean, self.fit.std)
 
     def build(self, shapes: Sequence[Shape], outputs: int) -> nn.Module:
         preset = self.preset
-        try:
+        with as_input_error():
             return wide_net(
                 preset.kernels,
                 shapes[0] if shapes else preset.kernel_size,
@@ -103,8 +100,6 @@ class ImagePipeline(Pipeline[ImagePreset, ImageFit]):
                 dropout=preset.dropout,
                 frozen=preset.freeze,
             )
-        except ValueError as error:
-            raise InputError(str(error)) from None
 
     def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
         return crop(segment.data, self.preset.side, rng)
