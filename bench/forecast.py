@@ -1,14 +1,11 @@
-"""A day's forecast of a transformer's load from three causal layers of 9 taps, by how the taps are chosen.
+"""A day's forecast of a transformer's load from causal layers of 9 taps: one of the tasks of study.py.
 
-The data is ETTh1.csv (Zhou et al., Informer, AAAI 2021), with its usual split by time. Shapes are chosen on
-the training part, and every network then gets the same training from fresh weights.
+The data is ETTh1.csv (Zhou et al., Informer, AAAI 2021), with its usual split by time.
 """
 
-import argparse
 import itertools
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,7 +23,7 @@ TAPS = 9
 WIDTH = 32
 
 
-def read_series(path: str) -> Tensor:
+def read_series(path: Path) -> Tensor:
     """(7, 1, hours): each column is a series of its own, standardised by its training part."""
     table = np.loadtxt(path, delimiter=",", skiprows=1, usecols=range(1, 8), max_rows=TEST_END)
     training = table[:TRAINING_END]
@@ -34,11 +31,12 @@ def read_series(path: str) -> Tensor:
     return torch.tensor(standardised.T[:, None], dtype=torch.float32)
 
 
-def forecaster(dilations: tuple[int, ...] = (1, 1, 1)) -> nn.Sequential:
+def forecaster(dilations: Sequence[int]) -> nn.Sequential:
+    """A causal layer for each dilation, and then a forecast for each hour of the day ahead."""
     model = nn.Sequential()
-    for channels, dilation in zip((1, WIDTH, WIDTH), dilations, strict=True):
+    for number, dilation in enumerate(dilations):
         model.append(nn.ConstantPad1d(((TAPS - 1) * dilation, 0), 0.0))
-        model.append(nn.Conv1d(channels, WIDTH, TAPS, dilation=dilation))
+        model.append(fsconv.Conv1d(WIDTH if number else 1, WIDTH, TAPS, dilation=dilation))
         model.append(nn.ReLU())
     return model.append(nn.Conv1d(WIDTH, HORIZON, 1))
 
@@ -66,59 +64,24 @@ def train(model: nn.Module, batches: Iterator[Tensor]) -> None:
         schedule.step()
 
 
-def dilated(dilations: tuple[int, ...], training: Tensor, seed: int) -> nn.Module:
-    return forecaster(dilations)
-
-
-def designed(training: Tensor, seed: int, radius: int | None = None) -> nn.Module:
-    model = forecaster()
-    fsconv.shape_filters(model, training, radius=radius)
+def trained_forecaster(training: Tensor, filter: str, dilations: Sequence[int], seed: int) -> nn.Module:
+    """Choose the taps on the training part, as `filter` says, and then train from fresh weights."""
+    torch.manual_seed(seed)
+    model = forecaster(dilations)
+    if filter == "shaped":
+        fsconv.shape_filters(model, training)
+    elif filter == "refined":
+        fsconv.refine_shapes(model, stretches(training, seed), forecast_error, steps=STEPS)
+        for layer in model:
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()
+    train(model, stretches(training, seed))
     return model
 
 
-def refined(training: Tensor, seed: int) -> nn.Module:
-    model = forecaster()
-    fsconv.refine_shapes(model, stretches(training, seed), forecast_error, steps=STEPS)
-    for layer in model:
-        if hasattr(layer, "reset_parameters"):
-            layer.reset_parameters()
-    return model
-
-
-METHODS: dict[str, Callable[[Tensor, int], nn.Module]] = {
-    "boxes": partial(dilated, (1, 1, 1)),
-    "dilations": partial(dilated, (1, 4, 16)),
-    "shape_filters": designed,
-    "shape_filters-200": partial(designed, radius=200),
-    "refine_shapes": refined,
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("csv", help="the path of ETTh1.csv")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--test", action="store_true", help="score the test part too; not for making choices")
-    args = parser.parse_args()
-    torch.set_num_threads(1)
-    series = read_series(args.csv)
-    training = series[..., :TRAINING_END]
-    parts = {"validation": series[..., TRAINING_END - WARM_UP : VALIDATION_END]}
-    if args.test:
-        parts["test"] = series[..., VALIDATION_END - WARM_UP :]
-
-    for method, seed in itertools.product(args.methods, range(args.seeds)):
-        torch.manual_seed(seed)
-        start = time.process_time()
-        model = METHODS[method](training, seed)
-        chosen = time.process_time()
-        train(model, stretches(training, seed))
-        cost = (chosen - start) / (time.process_time() - chosen)
-        with torch.no_grad():
-            errors = ", ".join(f"{name} {forecast_error(model, part):.4f}" for name, part in parts.items())
-        print(f"{method}, seed {seed}: {errors}; choosing the taps cost {cost:.2f} trainings", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def held_out(series: Tensor, fold: int, folds: int) -> tuple[Tensor, Tensor]:
+    """The validation part, and the stretch of the test part with that number. Each has its warm-up."""
+    hours = (TEST_END - VALIDATION_END) // folds
+    start = VALIDATION_END + fold * hours
+    validation = series[..., TRAINING_END - WARM_UP : VALIDATION_END]
+    return validation, series[..., start - WARM_UP : start + hours + HORIZON]
