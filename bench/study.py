@@ -149,7 +149,7 @@ def classify(trial: Trial, data: Path, scratch: Path) -> Outcome:
     task = TASKS[trial.task]
     reader = read_task(task, data, scratch)
     segments = reader.data.segments
-    train, test = divide(segments, assign(segments, [1] * task.folds, seed=0), trial.fold)
+    train, test = divide(segments, assign(segments, [1] * task.folds, seed=0) == trial.fold)
     train, validation = hold_out(train, VALIDATION_SHARE, trial.fold)
     name, _, taps = trial.method.partition(" ")
     box = str(TAPS) if task.preset == "gene" else "3x3"
