@@ -18,57 +18,20 @@ def _show(text: object) -> None:
         print(text, flush=True)
 
 
-def _pairs(pairs: list[tuple[str, Any]]) -> str:
-    return aligned([(name, str(value)) for name, value in pairs])
-
-
 def info(model: str | None = None) -> None:
-    if model is not None:
-        _show(_describe(model))
+    if model is None:
+        import torch
+
+        versions = f"{fsconv.__version__} (torch {torch.__version__}, Python {platform.python_version()})"
+        _show(aligned([("fsconv", versions), *fsconv.backends.describe()]))
         return
-    import torch
-
-    versions = f"{fsconv.__version__} (torch {torch.__version__}, Python {platform.python_version()})"
-    _show(_pairs([("fsconv", versions), *fsconv.backends.describe()]))
-
-
-def _describe(path: str) -> str:
-    model = training.load_model(path, "cpu")
+    loaded = training.load_model(model, "cpu")
     from fsconv.training.store import malformed  # only now are its packages known to be there
 
     try:
-        return "\n\n".join(filter(None, [_settings(model), _learnt_from(model)]))
+        _show(f"{loaded}\n\n{loaded.learnt_from()}".rstrip())
     except (LookupError, TypeError, ValueError):  # formats 1 and 2 have no checksum
-        raise malformed("training", path) from None
-
-
-def _learnt_from(model: training.Model) -> str:
-    from fsconv.training.summary import describe
-
-    summary = model.training.get("data")  # formats 1 and 2 have none
-    return describe(summary, model.training["notes"]) if summary else ""
-
-
-def _settings(model: training.Model) -> str:
-    weights = sum(p.numel() for net in model.nets for p in net.parameters())
-    settings = ", ".join(f"{name}={value}" for name, value in model.preset.settings().items())
-    return _pairs(
-        [
-            ("preset", f"{model.preset.name} ({settings})"),
-            ("target" if model.output == "value" else "classes", ", ".join(model.classes)),
-            ("output", model.output),
-            ("filter", model.training.get("filter")),
-            ("taps", " ".join(str(len(shape)) for shape in model.shapes) or "a full box"),
-            ("networks", f"{len(model.nets)}, with {weights:,} weights in all"),
-            ("held out", held_out(model)),
-        ]
-    )
-
-
-def held_out(model: training.Model) -> str:
-    from fsconv.training.metrics import describe_figures
-
-    return describe_figures(model.training.get("held_out"), model.preset.unit)
+        raise malformed("training", model) from None
 
 
 def _point_to_omissions(table: Path) -> None:
@@ -84,7 +47,7 @@ def shapes(out: str | Path, **arguments: Any) -> None:
 
 def train(out: str | Path, **arguments: Any) -> None:
     model = training.train(out=out, **arguments)
-    _show(f"{_learnt_from(model)}\n\nheld out: {held_out(model)}")
+    _show(f"{model.learnt_from()}\n\nheld out: {model.held_out()}")
     _point_to_omissions(Path(f"{out}.skipped.csv"))
     _show(f"wrote {out}")
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from fsconv import training
-from fsconv.cli import commands
 from fsconv.data.audio.synthetic import KINDS, write_calls
 from fsconv.models import masked_twin
 from fsconv.surgery.timing import measure
@@ -35,7 +34,7 @@ def run(out: str | None = None) -> None:
         print(training.design(calls, "birdsong", work / SHAPES, quiet=True))
         print("\n2. The birdsong network, on shapes from the training recordings alone\n", flush=True)
         model = training.train(calls, "birdsong", work / MODEL, epochs=EPOCHS, batch=BATCH)
-        print(f"held out: {commands.held_out(model)}")
+        print(f"held out: {model.held_out()}")
         if outputs:
             with outputs.writing() as folder:
                 shutil.copytree(work, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)

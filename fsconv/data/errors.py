@@ -26,11 +26,13 @@ class InputError(ValueError):
 
 
 @contextmanager
-def as_input_error(lead: str = "") -> Iterator[None]:
+def as_input_error(
+    lead: str = "", path: os.PathLike[str] | None = None, line: int | None = None
+) -> Iterator[None]:
     """Pass a ValueError of the block on as an InputError, whose cause begins with `lead`."""
     try:
         yield
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{lead}{error}") from error
+        raise InputError(f"{lead}{error}", path, line) from error

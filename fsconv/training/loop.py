@@ -88,9 +88,7 @@ class Trainer:
         self, build: Callable[[], nn.Module], title: str, watcher: Watcher | None
     ) -> list[dict[str, Any]]:
         """Train the network that `build` makes, from any checkpoint. Returns a row for each epoch."""
-        device = self.model.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), _repeatable_cudnn():
-            self._generator(0)
+        with self._repeatable():
             self.net = build()
             self.model.nets = [self.net]
             moments = self._resume()
@@ -125,13 +123,23 @@ class Trainer:
             return self._loss(net, inputs, targets) / len(inputs)
 
         budget = max(recipe.epochs * self.sampler.steps, MIN_STEPS)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), _repeatable_cudnn():
-            self._generator(0)
+        with self._repeatable(), progress(batches(), title, unit="batch") as counted:
             net = self.model.build()
-            with progress(batches(), title, unit="batch") as counted:
-                refine_shapes(net, counted, loss, steps=budget, lr=min(recipe.lr, UNTRAINED_LR))
+            refine_shapes(net, counted, loss, steps=budget, lr=min(recipe.lr, UNTRAINED_LR))
         shapes = [layer.shape for layer in net.modules() if isinstance(layer, ShapedLayer)]
         return shapes[: len(self.model.shapes)]
+
+    @contextmanager
+    def _repeatable(self) -> Iterator[None]:
+        """Seed torch and make cuDNN deterministic, for the block alone."""
+        device, before = self.model.device, torch.backends.cudnn.deterministic
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            self._generator(0)
+            torch.backends.cudnn.deterministic = True
+            try:
+                yield
+            finally:
+                torch.backends.cudnn.deterministic = before
 
     def _generator(self, *counters: int) -> np.random.Generator:
         """Seed torch from the counters, and return a numpy generator that is seeded likewise."""
@@ -203,9 +211,7 @@ class Trainer:
         """Finish the current epoch; return its mean loss."""
         state, size, count = self.state, self.recipe.batch, self.sampler.steps
         order = self.sampler.order(self._generator(1, len(state.history)))
-        total = torch.tensor(
-            state.loss, device=self.model.device
-        )  # stays there: reading it would stall a GPU
+        total = torch.tensor(state.loss, device=self.model.device)  # reading it would stall a GPU
         self.net.train()
         while state.step < count:
             rng = self._generator(2, len(state.history), state.step, self.rank)
@@ -316,10 +322,7 @@ class Trainer:
             tensors = store.prefixed("net", self.net.state_dict()) | store.prefixed("best", self.best)
             moments = self.optimizer.state if self.optimizer else {}
             for name, parameter in self.net.named_parameters():
-                present = {
-                    key: value for key, value in moments.get(parameter, {}).items() if value is not None
-                }
-                tensors |= store.prefixed(f"moments.{name}", present)
+                tensors |= store.prefixed(f"moments.{name}", moments.get(parameter, {}))
             store.save(self.checkpoint, "checkpoint", {"position": asdict(self.state)}, tensors)
         self.saved = time.monotonic()
 
@@ -333,13 +336,3 @@ class Trainer:
         self.net.load_state_dict(store.under("net", tensors))
         say(f"resuming after {len(self.state.history)} epochs and {self.state.step} batches")
         return store.under("moments", tensors)
-
-
-@contextmanager
-def _repeatable_cudnn() -> Iterator[None]:
-    before = torch.backends.cudnn.deterministic
-    torch.backends.cudnn.deterministic = True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.deterministic = before

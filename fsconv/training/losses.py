@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which loads the slow `stats` only when that is used
 import torch
 import torch.nn.functional as F
-from scipy import stats
 from torch import Tensor
 
 from fsconv.data.dataset import Segment
@@ -27,7 +27,7 @@ class Scale(NamedTuple):
         if values.min() == values.max():
             raise InputError(f"there is nothing to learn: every training value is {values[0]:g}")
         # The median deviation is 0 if most of the values are equal.
-        spread = stats.median_abs_deviation(values, scale="normal") or values.std()
+        spread = scipy.stats.median_abs_deviation(values, scale="normal") or values.std()
         return Scale(float(np.median(values)), float(spread))
 
 

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import ndimage, stats
+import scipy  # which loads the slow `stats` only when that is used
 
 from fsconv.data.progress import counted
 from fsconv.data.scores import Output, pool, predicted
@@ -98,7 +98,7 @@ def jackknife(statistic: Callable[[np.ndarray], float], groups: np.ndarray) -> t
     if n < 2:
         return np.nan, np.nan
     values = [statistic(blocks != block) for block in range(n)]
-    return float(np.sqrt((n - 1) * np.var(values))), float(stats.t.ppf(0.975, n - 1))
+    return float(np.sqrt((n - 1) * np.var(values))), float(scipy.stats.t.ppf(0.975, n - 1))
 
 
 def accuracy_interval(correct: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
@@ -127,14 +127,14 @@ def correlations(runs: Sequence[Scored]) -> Correlations:
     predictions = [run.scores[:, 0].astype(float) for run in runs]
     spearman, pearson = (
         float(np.mean([function(each, true).statistic if np.ptp(each) else 0 for each in predictions]))
-        for function in (stats.spearmanr, stats.pearsonr)
+        for function in (scipy.stats.spearmanr, scipy.stats.pearsonr)
     )
     return Correlations(len(true), spearman, pearson)
 
 
 def within_groups(runs: Sequence[Scored], groups: np.ndarray) -> dict[int, Correlations]:
     """By the number of each group that has enough segments, and values that differ."""
-    members = ndimage.value_indices(groups[runs[0].owner])
+    members = scipy.ndimage.value_indices(groups[runs[0].owner])
     found = {
         int(group): correlations([run.where(rows) for run in runs])
         for group, (rows,) in members.items()
@@ -147,7 +147,7 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float, float]:
     """The mean of one value for each group, and Student's 95% interval. NaN where there are too few."""
     if len(values) < 2:
         return values[0] if values else np.nan, np.nan, np.nan
-    mean, half = np.mean(values), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    mean, half = np.mean(values), scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
     return float(mean), float(mean - half), float(mean + half)
 
 

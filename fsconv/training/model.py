@@ -12,6 +12,7 @@ from pydantic import ConfigDict, ValidationError, create_model
 from torch import Tensor, nn
 
 from fsconv.data.errors import InputError
+from fsconv.data.progress import aligned
 from fsconv.data.scores import Output, combine
 from fsconv.fields.interfaces import Pipeline, Scanner, Tagged, Window
 from fsconv.fields.options import checked, flag, options_of
@@ -20,7 +21,9 @@ from fsconv.fields.registry import parts_of, preset_class
 from fsconv.shape import Shape
 from fsconv.training import steps, store
 from fsconv.training.losses import Scale, loss_sum, probabilities
+from fsconv.training.metrics import describe_figures
 from fsconv.training.processes import choose_device
+from fsconv.training.summary import describe
 
 MAX_WAITING = 4096  # tags held back for a batch to fill
 CPU_BATCH_BYTES = 2**20  # of input; past this, activations fall out of the caches and batches get slower
@@ -54,6 +57,29 @@ class Model:
     @property
     def preset(self) -> Preset:
         return self.pipeline.preset
+
+    def __str__(self) -> str:
+        weights = sum(p.numel() for net in self.nets for p in net.parameters())
+        settings = ", ".join(f"{name}={value}" for name, value in self.preset.settings().items())
+        lines = {
+            "preset": f"{self.preset.name} ({settings})",
+            "target" if self.output == "value" else "classes": ", ".join(self.classes),
+            "output": self.output,
+            "filter": str(self.training.get("filter")),
+            "taps": " ".join(str(len(shape)) for shape in self.shapes) or "a full box",
+            "networks": f"{len(self.nets)}, with {weights:,} weights in all",
+            "held out": self.held_out(),
+        }
+        return aligned(list(lines.items()))
+
+    def held_out(self) -> str:
+        """How it did on the held-out groups, in one line."""
+        return describe_figures(self.training.get("held_out"), self.preset.unit)
+
+    def learnt_from(self) -> str:
+        """The tables, classes, groups and omissions of its data, as text. Formats 1 and 2 have none."""
+        summary = self.training.get("data")
+        return describe(summary, self.training["notes"]) if summary else ""
 
     def build(self) -> nn.Module:
         """A new network with random weights."""

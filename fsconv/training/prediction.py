@@ -4,8 +4,8 @@ import copy
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -139,28 +139,27 @@ class _Job:
         with progress(None, "scoring", total=total, initial=done, bar_format=_BAR, miniters=0) as bar:
             scored = self.model.stream(self._examples(first, bar))
             for path in self.files[first:]:
-                self._write_file(path, _until_end(scored))
+                of_file = takewhile(lambda item: item[0] is not _END, scored)
+                self._write_file(path, _checked(path, of_file))
+                _drain(of_file)
 
     def _write_file(self, path: Path, scored: Iterator[Tagged]) -> None:
         scanner, journal = self.scanner, self.journal
         before = journal.entries[-1].tally if journal.entries else Tally()
         tally = copy.deepcopy(before)
         omissions: list[Omission] = []
-        windows = _checked(path, scored)
         self._start_file()
         try:
-            for row in scanner.rows(path, windows, tally):
+            for row in scanner.rows(path, scored, tally):
                 if isinstance(row, Omission):
                     omissions.append(row)
                 else:
                     self.write_row(row)
                     tally.rows += 1
-            _drain(windows)
+            _drain(scored)
         except InputError as error:
             if not scanner.skips_bad_files:
                 raise
-            with suppress(InputError):
-                _drain(scored)
             self._start_file()
             journal.finish_file(before, [Omission.from_error(path, error)], skipped=True)
         else:
@@ -173,10 +172,10 @@ class _Job:
             self.write_row(self.header)
 
     def _examples(self, first: int, bar: Any) -> Iterator[Tagged]:
-        """Every remaining file's (tag, example), each file closed by `_END` or by its error."""
+        """Every remaining file's (tag, example), each file closed by any error as a tag, and `_END`."""
         for number in range(first, len(self.files)):
             path, size = self.files[number], self.sizes[number]
-            left, end = float(size), _END
+            left = float(size)
             try:
                 expected = self.scanner.count(path)
                 for count, (tag, example) in enumerate(self.scanner.scan(path), 1):
@@ -189,23 +188,16 @@ class _Job:
                         bar.set_postfix_str(place, refresh=False)
                         bar.update(step)
             except InputError as error:
-                end = error
-            yield end, None
+                yield error, None
+            yield _END, None
             bar.update(left)
 
 
-def _until_end(scored: Iterator[Tagged]) -> Iterator[Tagged]:
-    """One file's (tag, scores)."""
+def _checked(path: Path, scored: Iterator[Tagged]) -> Iterator[Tagged]:
+    """One file's (tag, scores), up to the place where it could not be read or scored."""
     for tag, scores in scored:
-        if tag is _END:
-            return
         if isinstance(tag, InputError):
             raise tag
-        yield tag, scores
-
-
-def _checked(path: Path, scored: Iterator[Tagged]) -> Iterator[Tagged]:
-    for tag, scores in scored:
         if scores is not None and np.isnan(scores).any():
             raise InputError("the model's scores for this file are not numbers; train the model again", path)
         yield tag, scores

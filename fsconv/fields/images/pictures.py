@@ -4,13 +4,12 @@ import itertools
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
-from PIL.Image import Transpose
 from scipy.spatial import KDTree
 
 from fsconv.data.errors import InputError
@@ -23,15 +22,6 @@ _RAW = (".dng", ".cr2", ".cr3", ".nef", ".arw")
 SUFFIXES = _READ + _UNREAD + _RAW
 # Of a longer image only the middle is kept: scaling up a thin strip would have no bound.
 MAX_ASPECT = 4
-_UPRIGHT = {  # by EXIF orientation
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error)
 
 THUMBNAIL = 16  # pixels a side, at which copies are compared
@@ -48,8 +38,7 @@ def read_image(path: Path, side: int) -> np.ndarray:
             is_16_bit = file.format == "PNG" and any(";16" in str(tile[3]) for tile in file.tile)
             file.load()
             image = _as_rgb(_from_16_bits(file, path) if is_16_bit else file)
-            if (turn := _turn_upright(file)) is not None:
-                image = image.transpose(turn)
+            _turn_upright(image, file)
             image = _scaled(image, side)
     except InputError:
         raise
@@ -81,12 +70,12 @@ def _lenient_pillow() -> Iterator[None]:
         PngImagePlugin.MAX_TEXT_CHUNK = limit
 
 
-def _turn_upright(image: Image.Image) -> Transpose | None:
-    """Pillow's `exif_transpose` also writes all other tags back, and fails on any that is malformed."""
-    try:
-        return _UPRIGHT.get(image.getexif().get(Tag.Orientation, 1))
-    except _DAMAGE:  # viewers show such an image as it is stored
-        return None
+def _turn_upright(image: Image.Image, file: Image.Image) -> None:
+    """Only the orientation is passed on: Pillow would write all tags back, and fail on a malformed one."""
+    image.info = {}
+    with suppress(*_DAMAGE):  # viewers show such an image as it is stored
+        image.getexif()[Tag.Orientation] = file.getexif().get(Tag.Orientation, 1)
+    ImageOps.exif_transpose(image, in_place=True)
 
 
 def _from_16_bits(image: Image.Image, path: Path) -> Image.Image:
