@@ -28,6 +28,8 @@ def take_init(preset: str, options: dict[str, Any]) -> str | None:
     if own and str(options.get("init")).lower() in own.choices:
         return None
     path = options.pop("init", None)
+    if path == "":  # as an unset shell variable leaves it
+        raise InputError("--init is empty; name a model, or leave it out")
     return None if path is None else str(path)
 
 

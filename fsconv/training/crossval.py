@@ -146,12 +146,14 @@ class Fold:
         result.owner = np.flatnonzero(self.fold_of == self.number)[result.owner]
         return result
 
-    def _merit(self, config: Config, title: str) -> tuple[float, float]:
-        """Window accuracy or correlation on a part of the training folds; then the scores' error."""
+    def _merit(self, config: Config, title: str) -> tuple[bool, float, float]:
+        """On a part of the training folds: no divergence; then accuracy or correlation; then the error."""
         source, test = self._split(config, tuning=True)
-        scored = self._test(config, source, test, title, tuning=True).scored()
+        result = self._test(config, source, test, title, tuning=True)
+        scored = result.scored()
         figure, *_ = progress_figures(scored, group_numbers(test)).values()
-        return np.nan_to_num(figure), -float(np.abs(scored.scores - scored.truth).mean())
+        error = float(np.abs(scored.scores - scored.truth).mean())
+        return not result.record.get("diverged"), np.nan_to_num(figure), -error
 
     def _split(self, config: Config, tuning: bool) -> tuple[TrainingSet, list[Segment]]:
         key = _reading(config), tuning

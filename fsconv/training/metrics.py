@@ -160,8 +160,8 @@ def value_figures(runs: Sequence[Scored], groups: np.ndarray) -> dict[str, Any]:
         "count": overall.segments,
         "groups": len(by_group),
         "spearman": spearman,
-        "low": low,
-        "high": high,
+        "low": max(low, -1.0),  # NaN stays NaN
+        "high": min(high, 1.0),
         "pearson": mean_interval([each.pearson for each in by_group])[0],
         "overall_spearman": overall.spearman,
         "overall_pearson": overall.pearson,

@@ -202,7 +202,7 @@ def load_model(path: str | Path, device: str | None = None, **settings: Any) -> 
         raise InputError("the model has weights that are not numbers; train it again, at a lower --lr", path)
     target, kind = choose_device(device), preset_class(record["preset"])
     if fixed := [name for name in settings if name not in options_of(kind, "predict")]:
-        raise InputError(f"{flag(fixed[0])} is no option for predicting with a {kind.name} model")
+        raise InputError(f"{flag(fixed[0])} is no option for predicting with the {kind.name} preset")
     settings = checked(kind, settings)
     try:
         preset = kind(**record["settings"] | checked(kind, record["settings"]) | settings)

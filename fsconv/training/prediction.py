@@ -55,7 +55,7 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
     scanner = loaded.scanner(out, options)
     scanner.clips = run.clips is not None
     if scanner.clips and not scanner.summarises:
-        raise InputError(f"--clips is no option for predicting with a {loaded.preset.name} model")
+        raise InputError(f"--clips is no option for predicting with the {loaded.preset.name} preset")
     header = scanner.header()
 
     # A setting may name a file, such as the genome.
@@ -102,8 +102,8 @@ def predict(model: str | Path, inputs: Paths, out: str | Path, **options: Any) -
 
 def _clips(folder: Path, table: Path) -> Outputs:
     """The review table and an earlier run's clips. Once that table is marked, none of them is replaced."""
-    if table.resolve() == (folder / REVIEW_TABLE).resolve():
-        raise InputError("--clips writes its own table here; choose another --out", table)
+    if (folder / REVIEW_TABLE).resolve().is_relative_to(table.resolve()):
+        raise InputError("--clips writes its own files here; choose another --out", table)
     receipt = folder / CLIPS_RECEIPT
     names = dict.fromkeys([REVIEW_TABLE, *read_receipt(receipt)])
     return Outputs(folder, list(names), lambda path: False, receipt, flag="--clips")

@@ -96,6 +96,13 @@ def test_one_round_of_review_cuts_the_false_events(marked, first, tmp_path):
     assert seconds_found(second) == [2]
 
 
+@pytest.mark.parametrize(("out", "clips"), [("c/review.csv", "c"), ("c", "c"), ("c", "c/d")])
+def test_clips_in_the_place_of_the_table_are_refused_before_the_work(marked, first, tmp_path, out, clips):
+    with pytest.raises(InputError, match="--clips writes its own files here"):
+        training.predict(first, marked, tmp_path / out, clips=tmp_path / clips)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_clip_is_the_events_sound_and_its_label_comes_back_as_text(tmp_path):
     sound = write_sound(tmp_path / "a.wav", ["rising"] * 13, 0)
     (clips := tmp_path / "clips").mkdir()
@@ -176,6 +183,7 @@ def test_init_starts_from_the_weights_and_never_tests_on_what_they_learnt(marked
         ({"filters": "5x5"}, "keeps the earlier model's filters"),
         ({"classes": "owl=rising"}, "would forget"),
         ({"init": RELEASED / "gene-2.safetensors"}, "is a gene model"),
+        ({"init": ""}, "--init is empty"),
     ],
 )
 def test_init_refuses_what_the_earlier_model_cannot_take(marked, first, tmp_path, options, cause):

@@ -30,3 +30,14 @@ def test_a_diverged_run_guesses_the_median(tmp_path, monkeypatch):
     report = evaluate(table, "toy", tmp_path / "out", "5", lr=1e30, **options)
     assert "diverged" in str(report)
     assert report.tables["summary"][0]["mean_absolute_error"] == pytest.approx(15, abs=0.5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])  # under one of them the sound candidate does worse than a constant
+def test_tuning_never_prefers_a_diverged_candidate(tmp_path, monkeypatch, sign):
+    monkeypatch.setattr(plots, "draw_epochs", lambda *_: None)
+    table = write_values(tmp_path / "values.csv", sign * np.random.default_rng(0).normal(size=60))
+    options = {"output": "value", "optimizer": "sgd", "test_groups": "g0,g1", "epochs": 1, "quiet": True}
+    report = evaluate(table, "toy", tmp_path / "out", "5", tune={"lr": [1e30, 1e-9]}, **options)
+    assert report.tables["folds"][0]["chosen"] == "5+lr=1e-09"
+    (summary,) = report.tables["summary"]
+    assert -1 <= summary["low"] <= summary["spearman"] <= summary["high"] <= 1
