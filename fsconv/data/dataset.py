@@ -14,7 +14,7 @@ import numpy as np
 
 from fsconv.data.omissions import Omission
 from fsconv.data.scores import Output
-from fsconv.data.selection import Selection
+from fsconv.data.selection import NOT_SELECTED, Selection
 
 UNNAMED_GROUP = "#"  # with a number, the group of a segment that was given none
 
@@ -103,6 +103,14 @@ class Dataset:
         self.notes: list[str] = []  # shown to the user and kept in reports
         self.merges: Counter[str] = Counter()  # how many groups were joined to others, for each reason
         self._cache = ArrayCache(cache)
+
+    def class_of(self, path: Path, label: str) -> str | None:
+        """The class of a file with this label. If it has none, the file is listed as left out."""
+        name = self.class_names.of(label)
+        if name is None:
+            cause = NOT_SELECTED if self.class_names.leaves_out(label) else "the label is missing"
+            self.omissions.append(Omission(path, cause))
+        return name
 
     def add(
         self,

@@ -19,9 +19,10 @@ class Selection(ClassNames):
 
     An entry is `LABEL`, `CLASS=LABEL+LABEL`, `CLASS=` for tables with no labels, or `ignore=LABEL+LABEL`.
     A label may hold the wildcards `*` and `?`. The first entry that matches a label decides.
+    A class is spelt as in `known`, or else as an entry names it before `=`, or else as it is first read.
     """
 
-    def __init__(self, entries: Sequence[str] = ()) -> None:
+    def __init__(self, entries: Sequence[str] = (), known: Sequence[str] = ()) -> None:
         super().__init__()
         self.unlabelled: str | None = None  # the class of a table that has no labels
         self.named_tables: list[Path] = []  # those that were given that class
@@ -30,12 +31,13 @@ class Selection(ClassNames):
         for entry in entries:
             self._add_entry(entry)
         self._required = [pattern for pattern, _ in self._rules]
+        targets = dict.fromkeys([self.unlabelled, *(target for _, target in self._rules)])
+        merged = [target for target in targets if target and target != IGNORE]
+        for name in *known, *merged:
+            super().of(name)  # which keeps the first spelling
         # A class stands for itself too, as in a table that `predict` wrote, unless an entry renames it.
-        merged = dict.fromkeys([self.unlabelled, *(name for _, name in self._rules)])
-        renamed = [pattern for pattern, name in self._rules if name and not same_class(pattern, name)]
-        for name in merged:
-            if name and name != IGNORE and not any(same_class(name, label) for label in renamed):
-                self._rules.insert(0, (name, name))
+        renamed = [pattern for pattern, target in self._rules if target and not same_class(pattern, target)]
+        self._rules[:0] = [(name, name) for name in merged if not any(same_class(name, x) for x in renamed)]
         kept = [rule for rule in self._rules if rule[1] != IGNORE]
         if not kept:
             self._rules.append(("*", None))

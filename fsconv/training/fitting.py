@@ -47,9 +47,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     outputs.check()
     device = join(run.device)
     with quietly(run.quiet):
-        reader = read(
-            data, config.preset, run, nearest_folder(out.parent), earlier=earlier and earlier.pipeline.fit
-        )
+        reader = read(data, config.preset, run, nearest_folder(out.parent), earlier=earlier)
         if earlier:
             continuing.adopt_classes(earlier, reader.data)
         segments, held = _split(reader, run, earlier)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
@@ -15,15 +14,21 @@ from fsconv.data.selection import Selection
 from fsconv.fields.interfaces import Reader
 from fsconv.fields.preset import Preset
 from fsconv.fields.registry import parts_of
+from fsconv.training.model import Model
 from fsconv.training.options import Run
 
 
 def read(
-    paths: Paths, preset: Preset, run: Run, cache: Path, for_training: bool = True, earlier: Any = None
+    paths: Paths,
+    preset: Preset,
+    run: Run,
+    cache: Path,
+    for_training: bool = True,
+    earlier: Model | None = None,
 ) -> Reader:
     """The preset's reader, with all the segments in its `data`. `cache` is the default for --cache.
 
-    `earlier` is the fit of a model that training will go on from.
+    `earlier` is a model that training will go on from.
     """
     paths = as_paths(paths)
     for path in paths:
@@ -34,8 +39,8 @@ def read(
         cache.mkdir(parents=True, exist_ok=True)
     data = Dataset(cache, run.group)
     reader = parts_of(preset).reader(data)
-    reader.earlier = earlier
-    data.class_names = Selection(run.classes)
+    reader.earlier = earlier.pipeline.fit if earlier else None
+    data.class_names = Selection(run.classes, earlier.classes if earlier else ())
     reader.read(preset, paths)
     data.class_names.check()
     data.notes += data.class_names.notes()

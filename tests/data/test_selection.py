@@ -24,6 +24,7 @@ CLINVAR = ["Pathogenic", "Pathogenic,_low_penetrance", "Likely_pathogenic", "Ben
         (["owl", "ignore=x", "rest=*"], ["owl", "x", "y", "?"], ["owl", None, "rest", None]),
         (["tit=blue+great"], ["blue", "tit", "coal"], ["tit", "tit", None]),
         (["1=2+3", "0=1"], ["1", "2", "3", "0"], ["0", "1", "1", "0"]),
+        (["benign=Benign*"], ["Benign", "Benign/Likely_benign"], ["benign", "benign"]),
         (["a=b", "b=a"], ["a", "b"], ["b", "a"]),
         (["ignore=owl", "owl=Strix"], ["owl", "Strix"], [None, "owl"]),
         (["tit=blue", "rest=*"], ["tit", "coal"], ["tit", "rest"]),

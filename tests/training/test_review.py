@@ -215,8 +215,8 @@ def test_released_models_go_on_and_hold_nothing_out(tmp_path, preset):
 
 
 def test_a_review_can_name_a_new_class(marked, first, tmp_path):
-    table = reviewed(tmp_path, ("right", "falling", 0.2, 0.8), ("right", "falling", 2.2, 2.8))
-    model = training.train([marked, table], "birdsong", tmp_path / "model", init=first, epochs=1, **TRAINING)
+    table = reviewed(tmp_path, ("right", "falling", 0.2, 0.8), ("right", "Rising", 2.2, 2.8))
+    model = training.train([table, marked], "birdsong", tmp_path / "model", init=first, epochs=1, **TRAINING)
     assert model.classes == list(model.pipeline.fit.thresholds) == ["rising", "falling"]
     training.predict(
         tmp_path / "model", tmp_path / "night.wav", tmp_path / "s.txt", format="raven", threshold=0

@@ -18,7 +18,6 @@ from fsconv.data.groups import link
 from fsconv.data.labels import LABEL_FILES, folder_labels
 from fsconv.data.omissions import Omission
 from fsconv.data.progress import progress
-from fsconv.data.selection import NOT_SELECTED
 from fsconv.fields.images.pictures import SUFFIXES, near_copies, read_image
 
 FEW_COPIES = 5  # so many images that look alike are always copies
@@ -38,10 +37,8 @@ def read_labelled_images(paths: Sequence[Path], data: Dataset, side: int) -> Non
     """Add the images to `data`, with their shorter side scaled to `side`."""
     failures: dict[str, InputError] = {}
     for path, label, columns in progress(labelled_images(paths, data), "reading", unit="image"):
-        name = data.class_names.of(label)
+        name = data.class_of(path, label)
         if name is None:
-            cause = NOT_SELECTED if data.class_names.leaves_out(label) else "the label is missing"
-            data.omissions.append(Omission(path, cause))
             continue
         try:
             pixels = read_image(path, side)
