@@ -24,7 +24,7 @@ from fsconv.training.outputs import Outputs, nearest_folder
 from fsconv.training.processes import Stored, join, load_or_make, world
 from fsconv.training.reading import classes_in_one_group, read
 from fsconv.training.recognition import earlier_report, is_of_report
-from fsconv.training.report import FILES, FoldResult, Method, Report, ValueReport
+from fsconv.training.report import FILES, FoldResult, Report, ValueReport
 from fsconv.training.splits import assign, divide, group_numbers, hold_out, in_test_groups
 from fsconv.training.training_set import TrainingSet, drop_checkpoints
 
@@ -66,16 +66,16 @@ def evaluate(
             if _reading(config) not in readers:
                 readers[_reading(config)] = read(data, config.preset, run, cache)
         fold_of = _assign_folds(list(readers.values()), run)
-        methods = [Method(name, []) for name in candidates]
+        results: dict[str, list[FoldResult]] = {name: [] for name in candidates}
         for seed in range(run.seed, run.seed + run.seeds):
             for number in only_folds or range(1, run.folds + 1):
                 fold = Fold(readers, fold_of, number, seed, run, device, out / "folds")
-                for method in methods:
-                    method.results.append(fold.result(candidates[method.name]))
+                for name in candidates:
+                    results[name].append(fold.result(candidates[name]))
         outputs = _outputs(out, only_folds, data)  # another run may have written a report meanwhile
         reader = readers[_reading(configs[0])]
         report_class = ValueReport if reader.data.output == "value" else Report
-        report = report_class(reader, configs[0].preset.unit, methods, only_folds, outputs.folder)
+        report = report_class(reader, configs[0].preset.unit, results, only_folds, outputs.folder)
         if world()[0] == 0:
             with outputs.writing() as folder:
                 report.write(folder)

@@ -1,7 +1,7 @@
 """What an evaluation found: its tables, as data, as text and as files."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -48,24 +48,18 @@ class FoldResult:
         return Scored(scores, self.truth, self.owner, self.output)
 
 
-@dataclass
-class Method:
-    """An entry of --filters at one point of --sweep, with its result on each fold and seed."""
-
-    name: str
-    results: list[FoldResult]
+Results = Mapping[str, Sequence[FoldResult]]  # of each entry of --filters at each point of --sweep
 
 
 class Entry:
-    """A line of the summary: runs (one a seed and member) that each cover all the tested folds."""
+    """A line of the summary: runs, one for each seed and way of scoring, that cover all the tested folds."""
 
-    def __init__(self, name: str, method: Method, ways: Sequence[str | int]):
-        self.name = name
-        seeds = sorted({result.seed for result in method.results})
-        self.runs = [(seed, way) for seed in seeds for way in ways]
+    def __init__(self, name: str, results: Sequence[FoldResult], ways: Sequence[str | int] = ("average",)):
+        self.name, self.results = name, results
         self.windows = [
-            Scored.join([each.scored(way) for each in method.results if each.seed == s])
-            for s, way in self.runs
+            Scored.join([result.scored(way) for result in results if result.seed == seed])
+            for seed in sorted({result.seed for result in results})
+            for way in ways
         ]
         self.segments = [run.by_segment() for run in self.windows]
 
@@ -83,28 +77,26 @@ class Report:
     # The held-out figures of each epoch, with the titles of their plots.
     curves: ClassVar = {"accuracy": "held-out {unit}s right", "window_accuracy": "held-out windows right"}
 
-    def __init__(
-        self, reader: Reader, unit: str, methods: Sequence[Method], only_folds: Sequence[int], folder: Path
-    ):
-        self.data, self.unit, self.methods = reader.data, unit, methods
+    def __init__(self, reader: Reader, unit: str, results: Results, only_folds: Sequence[int], folder: Path):
+        self.data, self.unit = reader.data, unit
         self.groups, self.notes = group_numbers(self.data.segments), list(self.data.notes)
         self.only_folds = list(only_folds)  # empty if all the folds were run
         if only_folds:
             self.notes.append(f"The figures cover only some folds: {', '.join(map(str, only_folds))}.")
         self.folder = folder  # where the files belong
-        self.entries: list[Entry] = []
+        self.methods = methods = [Entry(name, each) for name, each in results.items()]
+        self.entries: list[Entry] = []  # the methods, and an ensemble's two further lines
         pairs: list[tuple[Entry, Entry]] = []
         for method in methods:
+            self.entries.append(method)
+            if method is not methods[0]:
+                pairs.append((methods[0], method))
             members = min(len(result.scores) for result in method.results)
-            main = Entry(method.name, method, ["average"])
-            if self.entries:
-                pairs.append((self.entries[0], main))
-            self.entries.append(main)
             if members > 1:
-                vote = Entry(f"{method.name} (vote)", method, ["vote"])
-                single = Entry(f"{method.name} (one member)", method, range(members))
+                vote = Entry(f"{method.name} (vote)", method.results, ["vote"])
+                single = Entry(f"{method.name} (one member)", method.results, range(members))
                 self.entries += [vote, single]
-                pairs += [(main, single), (vote, single)]
+                pairs += [(method, single), (vote, single)]
             if failed := sum(bool(result.record.get("diverged")) for result in method.results):
                 self.notes.append(f"{method.name} diverged on {failed} folds, which count as guesses")
         self.tables: dict[str, Table] = {
@@ -184,7 +176,7 @@ class Report:
                     "count": counts[i, j].item(),
                 }
 
-    def _fold(self, method: Method, result: FoldResult) -> dict[str, Any]:
+    def _fold(self, method: Entry, result: FoldResult) -> dict[str, Any]:
         histories = result.record.get("history", [])
         return {
             "filter": method.name,
@@ -202,7 +194,7 @@ class Report:
         accuracies = {"accuracy": segments.accuracy(), "window_accuracy": windows.accuracy()}
         return accuracies | {"auroc": segments.ranking("auroc")}
 
-    def _epochs(self, method: Method) -> Iterator[dict[str, Any]]:
+    def _epochs(self, method: Entry) -> Iterator[dict[str, Any]]:
         """Means over the folds, seeds and members that reached each epoch."""
         rows = defaultdict(list)
         for history in (each for result in method.results for each in result.record.get("history", [])):
