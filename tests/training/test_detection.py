@@ -7,10 +7,19 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from fsconv.data.dataset import Dataset
-from fsconv.fields.sound.detection import Event, add_counts, count_events, figures, merge_windows, overall
+from fsconv.fields.sound.detection import (
+    Event,
+    add_counts,
+    count_events,
+    figures,
+    merge_windows,
+    neighbours_within_bouts,
+    overall,
+    smoothed,
+)
 from fsconv.fields.sound.reader import SoundReader
 from fsconv.fields.sound.sound import Sound
-from fsconv.fields.sound.survey import Call, Recording
+from fsconv.fields.sound.survey import Call, Recording, joined
 from fsconv.fields.sound.thresholds import THRESHOLDS, choose, sweep
 
 spans = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 8)), max_size=6)
@@ -20,17 +29,47 @@ def half_hour(calls, complete=True):
     return Recording(Sound(Path("a.wav"), 10, 18000), "a", calls, complete)
 
 
-@given(st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), min_size=1, max_size=20))
-def test_events_are_the_runs_over_the_threshold(rows):
+@given(
+    st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), min_size=1, max_size=20), st.sampled_from([1, 0.5])
+)
+def test_events_are_the_sustained_runs_that_reach_the_threshold(rows, sustain):
     scores = np.array(rows)
     expected = [
         Event(run.start, run.stop + 1, name, column[run].max())
         for name, column in zip("ab", scores.T, strict=True)
-        for (run,) in ndimage.find_objects(ndimage.label(column >= 0.5)[0])
+        for (run,) in ndimage.find_objects(ndimage.label(column >= 0.5 * sustain)[0])
+        if column[run].max() >= 0.5
     ]
-    assert merge_windows((((at, at + 2), row) for at, row in enumerate(scores)), "ab", 0.5) == sorted(
-        expected
-    )
+    scored = (((at, at + 2), row) for at, row in enumerate(scores))
+    assert merge_windows(scored, "ab", 0.5, sustain) == sorted(expected)
+
+
+@given(
+    st.lists(st.none() | st.floats(0, 1), max_size=12), st.lists(st.integers(0, 4), min_size=1, max_size=3)
+)
+def test_each_class_is_averaged_over_its_own_neighbours_that_are_not_silent(scores, neighbours):
+    scored = [
+        ((at, at + 2), None if x is None else np.full(len(neighbours), x)) for at, x in enumerate(scores)
+    ]
+    for at, ((span, row), score) in enumerate(zip(smoothed(iter(scored), neighbours), scores, strict=True)):
+        assert span == (at, at + 2) and (row is None) == (score is None)
+        for reach, mean in zip(neighbours, [] if row is None else row, strict=False):
+            near = [x for x in scores[max(0, at - reach) : at + reach + 1] if x is not None]
+            assert mean == pytest.approx(sum(near) / len(near))
+
+
+@pytest.mark.parametrize(("calls", "period", "expected"), [(9, 5, 0), (4, 0.3, 2), (50, 0.3, 4), (0, 1, 0)])
+def test_only_a_class_that_sings_in_bouts_is_averaged(calls, period, expected):
+    marks = [(period * number, period * number + 0.1) for number in range(calls)]
+    assert neighbours_within_bouts([marks, [(0, 0.1)]], window_seconds=0.4) == expected
+
+
+@given(spans)
+def test_joined_spans_cover_the_same_time_and_do_not_touch(marked):
+    runs, counts = joined([(start, start + length) for start, length in marked])
+    assert counts.sum() == len(marked) and (runs[1:, 0] > runs[:-1, 1]).all()
+    covered = {second for start, length in marked for second in range(start, start + length)}
+    assert {second for run in runs for second in range(*run)} == covered
 
 
 def test_silence_ends_an_event():
@@ -93,6 +132,8 @@ def test_a_sweep_counts_what_a_scan_at_each_threshold_would(scores, marked):
         runs = ndimage.find_objects(ndimage.label(np.array(scores) >= float(threshold))[0])
         hits = [any(s <= run.stop + 1 and run.start <= s + n for s, n in marked) for (run,) in runs]
         assert (counts["a"]["true"], counts["a"]["false"]) == (sum(hits), len(hits) - sum(hits))
+        flagged = sum(run.stop - run.start for (run,) in runs)
+        assert counts["a"]["windows_on_calls"] + counts["a"]["stray_windows"] == flagged
 
 
 def test_the_threshold_separates_calls_from_noise_and_is_never_always_on():
@@ -101,12 +142,21 @@ def test_the_threshold_separates_calls_from_noise_and_is_never_always_on():
     recording = half_hour([Call("a", at + 0.5, at + 1.5) for at in (10, 30, 90)])
     counts = sweep(scan_of(scores), recording, "a", THRESHOLDS)
     assert figures(counts["0.05"]["a"])["f1"] == 1  # one event, which covers the whole file
-    assert choose(counts, "a") == 0.85  # the middle of 0.75 to 0.9
+    assert choose(counts, "a") == {"a": 0.85}  # the middle of 0.75 to 0.9
+
+
+def test_the_other_classes_settle_what_a_classs_own_counts_leave_open():
+    scores = [[0.97, 0.97, 0.27], *[[0, 0, 0]] * 4, [0.1, 0.82, 0.1]]
+    scan = [((at, at + 2), np.array(row)) for at, row in enumerate(scores)]
+    counts = sweep(scan, half_hour([Call(name, 0, 1) for name in "abc"]), "abc", THRESHOLDS)
+    assert choose(counts, "a") == {"a": 0.55}
+    assert choose(counts, "ab") == {"a": 0.9, "b": 0.9}
+    assert choose(counts, "abc")["c"] == 0.2  # a class that clearly needs another threshold gets it
 
 
 @pytest.mark.parametrize("recording", [half_hour([]), half_hour([Call("a", 1, 2)], complete=False)])
 def test_no_threshold_is_chosen_without_both_calls_and_background(recording):
-    assert choose(sweep(scan_of([0.9] * 3 + [0.8] * 9), recording, "a", THRESHOLDS), "a") == 0.5
+    assert choose(sweep(scan_of([0.9] * 3 + [0.8] * 9), recording, "a", THRESHOLDS), "a") == {"a": 0.5}
 
 
 def test_a_fold_is_judged_at_the_threshold_of_the_other_folds():

@@ -1,13 +1,17 @@
 """From the scores of sliding windows to events, and from events to precision and recall."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fsconv.data.scores import predicted
-from fsconv.fields.sound.survey import Recording, spans_of, touching
+from fsconv.fields.sound.survey import Recording, joined, spans_of, touching
+
+SUSTAIN = 0.65  # the share of its threshold down to which an event goes on
+MOST_NEIGHBOURS = 4  # windows on each side with which a score is averaged: 1.8 s of bird song in all
 
 Counts = dict[str, dict[str, float]]  # class -> what was counted
 ScoredWindow = tuple[tuple[float, float], np.ndarray | None]  # its times, and its scores unless it is silent
@@ -20,24 +24,60 @@ class Event(NamedTuple):
     score: float  # of its best window
 
 
+def neighbours_within_bouts(marks: Iterable[ArrayLike], window_seconds: float) -> int:
+    """With how many windows on each side to average a class's scores. `marks` has each file's calls (N, 2).
+
+    Averaging quells stray scores within a song, but would drown a lone call. So the average spans no more
+    than the bout of the median call. A bout is a run of calls with pauses of under two windows.
+    """
+    lengths: list[float] = []  # of each call's bout
+    for spans in marks:
+        bouts, calls = joined(spans, gap=2 * window_seconds)
+        lengths += np.repeat(bouts[:, 1] - bouts[:, 0], calls).tolist()
+    windows = np.median(lengths or [0]) / window_seconds
+    return min(int(windows), MOST_NEIGHBOURS)  # they overlap by half, so each pair adds one window's time
+
+
+def smoothed(scored: Iterable[ScoredWindow], neighbours: Sequence[int]) -> Iterator[ScoredWindow]:
+    """Average each class's scores over so many `neighbours` on each side. Silent windows do not count."""
+    reach = max(neighbours)
+    if not reach:
+        yield from scored
+        return
+    is_near = np.abs(np.arange(-reach, reach + 1))[:, None] <= np.array(neighbours)  # (windows, classes)
+    beyond_end: ScoredWindow = (0.0, 0.0), None
+    recent = deque(repeat(beyond_end, reach), maxlen=len(is_near))
+    for window in chain(scored, repeat(beyond_end, reach)):
+        recent.append(window)
+        if len(recent) < len(is_near):
+            continue
+        span, scores = recent[reach]
+        if scores is not None:
+            sounding = {at: row for at, (_, row) in enumerate(recent) if row is not None}
+            scores = np.mean(list(sounding.values()), axis=0, where=is_near[list(sounding)])
+        yield span, scores
+
+
 def merge_windows(
-    scored: Iterable[ScoredWindow], classes: Sequence[str], threshold: float | np.ndarray
+    scored: Iterable[ScoredWindow], classes: Sequence[str], threshold: float | np.ndarray, sustain: float = 1
 ) -> list[Event]:
-    """Join each run of windows that reach the threshold into one event, class by class.
+    """Each run of windows that score `sustain` times the threshold is an event, if one of them reaches it.
 
     `scored` is in order of time. `threshold` is one for all classes, or one for each.
     """
+    thresholds = np.broadcast_to(threshold, len(classes))
+    floors = sustain * thresholds
     events: list[Event] = []
     running: dict[int, Event] = {}
-    for (start, end), scores in scored:
+    for (start, end), scores in chain(scored, [((0.0, 0.0), None)]):  # silence ends the last runs
         heard = {}
         if scores is not None:
-            for at in np.flatnonzero(predicted(scores, "multilabel", threshold)).tolist():
+            for at in np.flatnonzero(scores >= floors).tolist():
                 so_far = running.pop(at, Event(start, end, classes[at], 0.0))
                 heard[at] = so_far._replace(end=end, score=max(so_far.score, float(scores[at])))
-        events += running.values()
+        events += [run for at, run in running.items() if run.score >= thresholds[at]]
         running = heard
-    return sorted([*events, *running.values()])
+    return sorted(events)
 
 
 def count_events(events: Sequence[Event], recording: Recording, classes: Sequence[str]) -> Counts:
@@ -51,7 +91,7 @@ def count_events(events: Sequence[Event], recording: Recording, classes: Sequenc
     counts = {}
     for name in classes:
         calls = spans_of(recording.calls, name)
-        detected = np.array([event[:2] for event in events if event.label == name]).reshape(-1, 2)
+        detected = spans_of(events, name)
         true, false = (int(mask.sum()) if complete else 0 for mask in recording.judge(detected, name))
         counts[name] = {
             "calls": len(calls),

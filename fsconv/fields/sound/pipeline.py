@@ -31,6 +31,9 @@ class SoundFit:
     detector: bool
     bounds: dict[str, tuple[float, float]]  # in Hz, of each class whose calls were marked with frequencies
     thresholds: dict[str, float] = field(default_factory=dict)  # by class, from held-out files
+    # How scores become events: see `smoothed` and `merge_windows`. The defaults are those of older models.
+    neighbours: dict[str, int] = field(default_factory=dict)
+    sustain: float = 1.0
 
 
 class SoundPipeline(Pipeline[P, SoundFit]):
@@ -55,6 +58,8 @@ class SoundPipeline(Pipeline[P, SoundFit]):
         cut: Cut = segment.info
         array, start, frames = segment.data, cut.starts[position], self.size[1]
         if rng is not None:
+            if cut.stand_ins:
+                start = int(rng.choice(cut.stand_ins))
             earliest = max(0, start - cut.jitter)
             latest = min(array.shape[1] - frames, start + cut.jitter)
             start = int(rng.integers(earliest, latest + 1))

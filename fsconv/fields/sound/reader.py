@@ -1,6 +1,7 @@
 """Labelled sound as a data set, and a detector's figures on whole held-out files."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -58,10 +59,12 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
             refuse_two_labels(self.recordings)
 
         self.expansion = statistics.mode(each.sound.expansion for each in self.recordings if each.calls)
-        band = preset.band or self._covering_band()
-        self.spectrogram = replace(self.default_spectrogram.with_band(*band), expansion=self.expansion)
         if self.earlier:
             self.spectrogram = self.earlier.spectrogram
+            self.expansion = self.spectrogram.expansion or self.expansion
+        else:
+            band = preset.band or self._covering_band()
+            self.spectrogram = replace(self.default_spectrogram.with_band(*band), expansion=self.expansion)
         self.windowing = preset.windowing_at(self.spectrogram.frame_seconds)
         self._write_notes()
         add_calls(data, self.recordings, self._cutter, self.detector)
@@ -111,14 +114,34 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
             if call and call.low is not None and call.high is not None:
                 low, high = bounds.get(call.label, (np.inf, 0.0))
                 bounds[call.label] = min(low, scale * call.low), max(high, scale * call.high)
-        return SoundFit(self.spectrogram, self.detector, bounds)
+        if not self.detector:
+            return SoundFit(self.spectrogram, False, bounds)
+        neighbours = self._neighbours(segments)
+        return SoundFit(self.spectrogram, True, bounds, neighbours=neighbours, sustain=detection.SUSTAIN)
+
+    def _neighbours(self, segments: Sequence[Segment]) -> dict[str, int]:
+        """By class, the windows on each side with which its scores are averaged, from its marked times."""
+        marks: dict[str, dict[Path | None, list[tuple[float, float]]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for segment in segments:
+            if (call := segment.info.call) and call.timed and not call.detected:
+                scale = self.expansion / segment.info.expansion  # from the file's seconds to the model's
+                marks[call.label][segment.path].append((scale * call.start, scale * call.end))
+        seconds = self.windowing.frames * self.spectrogram.frame_seconds
+        return {name: detection.neighbours_within_bouts(own.values(), seconds) for name, own in marks.items()}
 
     def calibrate(self, scanner: SoundScanner, stream: Stream, held: Sequence[Segment]) -> SoundFit:
         """Choose each class's threshold on the held-out files."""
         if not self.detector:
             return scanner.fit
-        counts = self._scan(scanner, stream, self._files_within(held))
-        chosen = {name: thresholds.choose(counts, name) for name in scanner.classes}
+        if self.earlier:  # the marks may now show more than they did, or further classes
+            held_groups = {segment.group for segment in held}
+            learnt = [segment for segment in self.data.segments if segment.group not in held_groups]
+            fit = self.fit(scanner.preset, learnt, np.random.default_rng(0))
+            bounds, neighbours = self.earlier.bounds | fit.bounds, self.earlier.neighbours | fit.neighbours
+            scanner = replace(scanner, fit=replace(fit, bounds=bounds, neighbours=neighbours))
+        chosen = thresholds.choose(self._scan(scanner, stream, self._files_within(held)), scanner.classes)
         chosen |= scanner.preset.given_thresholds(scanner.classes)
         self.data.notes.append(f"Thresholds: {', '.join(f'{name} {at:g}' for name, at in chosen.items())}.")
         return replace(scanner.fit, thresholds=chosen)
@@ -140,12 +163,12 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
 
     def _scan(self, scanner: SoundScanner, stream: Stream, recordings: Sequence[Recording]) -> Sweep:
         """The counts at every threshold, from one scan of each recording."""
-        levels = {*THRESHOLDS, *scanner.thresholds.tolist()}
+        levels = sorted({*THRESHOLDS, *scanner.thresholds.tolist()})
         sweeps = []
         for recording in progress(recordings, "scanning"):
             path = recording.sound.path
             windows = ScannedFile(scanner, path, stream(scanner.scan(path))).windows()
-            sweeps.append(thresholds.sweep(windows, recording, scanner.classes, sorted(levels)))
+            sweeps.append(thresholds.sweep(windows, recording, scanner.classes, levels, scanner.fit.sustain))
         return thresholds.add_sweeps(sweeps)
 
     def summarise(self, assessed: Sequence[dict[str, Any]]) -> dict[str, Table]:
@@ -155,11 +178,9 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         classes, parts = list(assessed[0]["counts"][str(THRESHOLDS[0])]), []
         used: dict[str, list[float]] = {name: [] for name in classes}
         for fold in assessed:
-            others = thresholds.add_sweeps(
-                [each["counts"] for each in assessed if each["fold"] != fold["fold"]]
-            )
-            for name in classes:
-                threshold = fold["given"].get(name, thresholds.choose(others, name))
+            others = [each["counts"] for each in assessed if each["fold"] != fold["fold"]]
+            chosen = thresholds.choose(thresholds.add_sweeps(others), classes) | fold["given"]
+            for name, threshold in chosen.items():
                 used[name].append(threshold)
                 parts.append({name: fold["counts"][str(threshold)][name]})
         counts = detection.add_counts(parts)

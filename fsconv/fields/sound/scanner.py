@@ -15,7 +15,7 @@ from fsconv.data.omissions import Omission
 from fsconv.data.progress import listing
 from fsconv.data.scores import predicted_label
 from fsconv.fields.interfaces import Findings, Row, Scanner, Tagged, Tally
-from fsconv.fields.sound.detection import Event, merge_windows
+from fsconv.fields.sound.detection import Event, ScoredWindow, merge_windows, smoothed
 from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import THRESHOLD, SoundPreset, Windowing
 from fsconv.fields.sound.review import write_review
@@ -132,7 +132,7 @@ class ScannedFile:
 
     def __init__(self, scanner: SoundScanner, path: Path, scored: Iterable[Tagged]) -> None:
         self.sound, self.classes, self.output = Sound.open(path), scanner.classes, scanner.output
-        self.thresholds = scanner.thresholds
+        self.thresholds, self._fit = scanner.thresholds, scanner.fit
         self.omissions: list[Omission] = []
         self.searched_seconds = 0.0  # under a window that was scored, and not damaged
         self._scored = scored
@@ -161,24 +161,25 @@ class ScannedFile:
             return "silent"
         return "partial" if self.omissions else "ok"
 
-    def windows(self) -> Iterator[Tagged]:
-        """The scored windows. A class that lies wholly above the file's frequencies scores -inf."""
+    def windows(self) -> Iterator[ScoredWindow]:
+        """The windows with their final scores, which are -inf for a class above the file's frequencies."""
+        neighbours = [self._fit.neighbours.get(name, 0) for name in self.classes]
+        for span, scores in smoothed(self._accounted(), neighbours):
+            yield span, None if scores is None else np.where(self.inaudible, -np.inf, scores)
+
+    def _accounted(self) -> Iterator[ScoredWindow]:
+        """The network's windows. At their end, the omissions and the time searched are known."""
         heard: list[list[float]] = []  # the start and end of each run of scored windows
-        silences: list[tuple[float, float]] = []
+        silences: list[list[float]] = []
         for tag, scores in self._scored:
             if isinstance(tag, Omission):
                 self.omissions.append(tag)
                 continue
             start, end = tag
-            if scores is not None:
-                if not heard or start > heard[-1][1]:
-                    heard.append([start, end])
-                heard[-1][1] = end
-                scores = np.where(self.inaudible, -np.inf, scores)
-            elif silences and start <= silences[-1][1]:
-                silences[-1] = silences[-1][0], end
-            else:
-                silences.append((start, end))
+            runs = silences if scores is None else heard
+            if not runs or start > runs[-1][1]:
+                runs.append([start, end])
+            runs[-1][1] = end
             yield tag, scores
         self.searched_seconds = sum(end - start - self._damaged_within(start, end) for start, end in heard)
         # A dead recorder must not pass for a night without birds.
@@ -187,7 +188,7 @@ class ScannedFile:
         else:
             self._omit_silences(silences)
 
-    def _omit_silences(self, silences: Sequence[tuple[float, float]]) -> None:
+    def _omit_silences(self, silences: Sequence[Sequence[float]]) -> None:
         """List each long silence with its times, and the short ones together."""
         scattered = 0.0
         for start, end in silences:
@@ -206,7 +207,7 @@ class ScannedFile:
         self.omissions.append(Omission(self.sound.path, cause, 0.0, self.sound.seconds))
 
     def events(self) -> list[Event]:
-        return merge_windows(self.windows(), self.classes, self.thresholds)
+        return merge_windows(self.windows(), self.classes, self.thresholds, self._fit.sustain)
 
     def file_row(self) -> list[object]:
         """The mean score over the windows, or for a detector the highest, in constant memory."""

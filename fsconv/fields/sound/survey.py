@@ -1,11 +1,13 @@
 """Recordings and the calls marked in them, whichever kind of file the marks came from."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fsconv.data.errors import InputError
 from fsconv.data.labels import NO_CALL, same_class
@@ -46,11 +48,7 @@ class Recording:
     @property
     def quiet_seconds(self) -> float:
         """The time that is marked as holding no call. Where such marks overlap, it counts once."""
-        total = reach = 0.0
-        for start, end in sorted(self.quiet):
-            total += max(0.0, end - max(start, reach))
-            reach = max(reach, end)
-        return total
+        return float(np.diff(joined(self.quiet)[0]).sum())
 
     def check_times(self, call: Call) -> bool:
         """Refuse impossible times. Returns whether the call lies in the part that a damaged file has lost."""
@@ -76,9 +74,17 @@ class Recording:
         return on_call, is_judged & ~in_doubt
 
 
-def spans_of(calls: Sequence[Call], label: str | None = None) -> np.ndarray:
-    """The times (N, 2) of the calls, or of those with that label."""
+def spans_of(calls: Iterable[Any], label: str | None = None) -> np.ndarray:
+    """The times (N, 2) of the calls or events, or of those with that label."""
     return np.array([(call.start, call.end) for call in calls if label in (None, call.label)]).reshape(-1, 2)
+
+
+def joined(spans: ArrayLike, gap: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Join the spans (N, 2) that lie at most `gap` apart: the runs (M, 2), and how many spans each has."""
+    starts, ends = np.sort(np.reshape(spans, (-1, 2)).T)
+    first = np.flatnonzero(starts - np.r_[-np.inf, ends][:-1] > gap)
+    counts = np.diff(first, append=len(starts))
+    return np.column_stack([starts[first], ends[first + counts - 1]]), counts
 
 
 def touching(spans: np.ndarray, others: np.ndarray) -> np.ndarray:

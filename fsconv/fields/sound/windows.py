@@ -4,14 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 
 from fsconv.fields.sound.preset import Windowing
 from fsconv.fields.sound.spectrogram import BLOCK, STEPS_PER_DB, Image
-from fsconv.fields.sound.survey import Call, Recording
+from fsconv.fields.sound.survey import Call, Recording, joined
 
+T = TypeVar("T")
 PIECE = 50 * BLOCK  # a longer stretch becomes several segments, so memory stays flat: 7 min of bird song
+STAND_INS = 3  # background windows that are kept for each one of an epoch, so that epochs hear fresh ones
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,12 @@ class Cut:
     call: Call | None = None
     labels: Sequence[frozenset[str]] | None = None
     expansion: int = 1  # the time expansion of the file, in whose Hz the call is marked
+    stand_ins: Sequence[int] = ()  # if given, training draws each window's start from these
 
     def covered(self, window: int) -> list[slice]:
         """The runs of frames that lie under a window."""
-        runs = np.split(np.array(self.starts), np.flatnonzero(np.diff(self.starts) > window) + 1)
-        return [slice(run[0], run[-1] + window) for run in runs]
+        runs, _ = joined([(start, start + window) for start in self.starts])
+        return [slice(*run) for run in runs]
 
 
 def loudness(window: np.ndarray) -> int:
@@ -101,7 +105,11 @@ class Cutter:
                 yield array, Cut(self._starts(call, array), self.window // 4, call)
 
     def for_detection(self) -> Iterator[tuple[np.ndarray, Cut]]:
-        """A segment for each call, whose windows carry every class that sounds in them."""
+        """A segment for each call, whose windows carry every class that sounds in them.
+
+        The calls of a quick song share their windows, so each takes only those that are new, or else one.
+        """
+        taken: dict[str, int] = {}  # by class, the first frame of its latest window
         # A scan meets calls at the edge of a window too, so training must.
         reach = self.window - 2 * self.jitter
         whole_file = next((call for call in self.calls if not call.timed), None)
@@ -116,6 +124,10 @@ class Cutter:
                 holding_call = [at for at, (sure, _) in enumerate(found) if call.label in sure]
                 free_of_doubt = [at for at in holding_call if not found[at][1]]
                 kept = free_of_doubt or holding_call or [len(starts) // 2]
+                if call.timed:
+                    new_from = taken.get(call.label, -math.inf) + self.window // 4
+                    kept = [at for at in kept if left + starts[at] >= new_from] or kept[-1:]
+                    taken[call.label] = left + starts[kept[-1]]
                 labels = [found[at][0] | {call.label} for at in kept]
                 yield array, Cut([starts[at] for at in kept], self.jitter, call, labels)
 
@@ -160,17 +172,22 @@ class Cutter:
         groups = np.split(starts, np.flatnonzero(np.diff(starts // BLOCK)) + 1)
         groups = _spread(groups, blocks)
         quota = math.ceil(count / len(groups))
+        kept = STAND_INS * quota
         span = self.window + 2 * self.jitter
         for number, group in enumerate(groups):
             arrays = [self.image.cut(start - self.jitter, start - self.jitter + span) for start in group]
             arrays = sorted((array for array in arrays if array.any()), key=loudness, reverse=True)
-            loud = (quota + number % 2) // 2
-            if chosen := arrays[:loud] + _spread(arrays[loud:], quota - loud):
+            loud = (kept + number % 2) // 2
+            if chosen := arrays[:loud] + _spread(arrays[loud:], kept - loud):
                 places = [self.jitter + span * at for at in range(len(chosen))]
-                yield np.hstack(chosen), Cut(places, self.jitter, None, [frozenset()] * len(chosen))
+                own = _spread(places, quota)
+                yield (
+                    np.hstack(chosen),
+                    Cut(own, self.jitter, labels=[frozenset()] * len(own), stand_ins=places),
+                )
 
 
-def _spread(items: list[np.ndarray], count: int) -> list[np.ndarray]:
+def _spread(items: list[T], count: int) -> list[T]:
     """At most `count` items, evenly spaced."""
     count = min(count, len(items))
     return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]

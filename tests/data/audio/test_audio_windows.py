@@ -1,3 +1,4 @@
+from itertools import repeat
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,7 +34,7 @@ def cutter(frames, calls):
 
 def extremes(array, cut):
     """For each window, the frames that it covers when jittered as far as it can be, either way."""
-    for start in cut.starts:
+    for start in cut.stand_ins or cut.starts:
         ends = max(0, start - cut.jitter), min(array.shape[1] - WINDOW, start + cut.jitter)
         yield [set(array[0, at : at + WINDOW] - 1000) for at in ends]
 
@@ -79,7 +80,7 @@ def test_a_detectors_labels_hold_wherever_a_window_moves(case):
     segments = list(source.for_detection())
     assert len(segments) == len(calls)
     for array, cut in [*segments, *source.background(10, 100)]:
-        for labels, pair in zip(cut.labels, extremes(array, cut), strict=True):
+        for labels, pair in zip(cut.labels if cut.call else repeat(None), extremes(array, cut), strict=False):
             for seen in pair:
                 heard = {call.label for call in calls if frames_of(call) & seen}
                 assert labels <= heard if cut.call else not heard
@@ -90,9 +91,18 @@ def test_two_species_at_once_are_both_targets():
     assert set(cut.labels) == {frozenset("ab")}
 
 
+def test_the_calls_of_a_quick_song_do_not_repeat_each_others_windows():
+    def windows(period):
+        calls = [Call("a", start, start + 8) for start in range(100, 100 + 20 * period, period)]
+        return sum(len(cut.starts) for _, cut in cutter(5000, calls).for_detection())
+
+    assert (windows(period=15), windows(period=200)) == (22, 60)
+
+
 def test_background_is_bounded_and_spread_over_a_long_recording():
     segments = list(cutter(1_000_000, []).background(20, 100))
     assert len(segments) == 20 and sum(len(cut.starts) for _, cut in segments) == 100
+    assert len({array[0, start] for array, cut in segments for start in cut.stand_ins}) == 300
     assert segments[0][0].max() < 100_000 and segments[-1][0].min() > 900_000
 
 
