@@ -4,10 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from fsconv.data.errors import InputError
 from fsconv.fields.dna.genome import Genome
+from fsconv.fields.dna.record import Record
 
 # In another assembly, half of all substitutions match neither as REF nor as ALT.
 MAX_WRONG = 0.1
@@ -15,33 +15,25 @@ MAX_OUTSIDE = 0.01  # only the few records near a contig's end can show this
 ENOUGH_FOR_CONTIG = 10  # wrong records, to judge one contig by itself
 
 
-class Placement(NamedTuple):
-    """How one record fits the genome."""
-
-    line: int | None
-    chrom: str
-    status: str
-    fault: str  # what speaks against this assembly, if anything
-
-
-def check_agreement(placements: Iterable[Placement], path: Path, genome: Genome) -> None:
+def check_agreement(sites: Iterable[Record], path: Path, genome: Genome) -> None:
     """Refuse a file that belongs to another genome, as a whole or on one contig."""
     statuses: Counter[str] = Counter()
     placed: Counter[str] = Counter()  # this and the next two go by contig
     wrong: Counter[str] = Counter()
-    first_wrong: dict[str, Placement] = {}
+    first_wrong: dict[str, Record] = {}
     first_unknown = None
-    for placement in placements:
-        statuses[placement.status] += 1
-        if placement.status == "unknown_contig":
-            first_unknown = first_unknown or placement
+    for _, alleles in itertools.groupby(sites, lambda site: (site.line, site.chrom, site.pos, site.ref)):
+        site = next(alleles)
+        statuses[site.status] += 1
+        if site.status == "unknown_contig":
+            first_unknown = first_unknown or site
             continue
-        placed[placement.chrom] += 1
-        if placement.fault:
-            wrong[placement.chrom] += 1
-            first_wrong.setdefault(placement.chrom, placement)
+        placed[site.chrom] += 1
+        if site.fault:
+            wrong[site.chrom] += 1
+            first_wrong.setdefault(site.chrom, site)
 
-    def refusal(example: Placement, count: int, total: int, where: str) -> InputError:
+    def refusal(example: Record, count: int, total: int, where: str) -> InputError:
         cause = f"{example.fault}, and {count:,} of {total:,} records{where} disagree with {genome.path}"
         likely = "The likely cause is the wrong assembly, such as GRCh37 for GRCh38"
         return InputError(f"{cause}. {likely}", path, example.line)

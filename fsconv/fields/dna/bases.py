@@ -3,6 +3,7 @@
 import numpy as np
 
 UNKNOWN = -1
+ONE_HOT_SPREAD = (3 / 16) ** 0.5  # the standard deviation of a channel of 0s and 1s, over even bases
 _INVALID = 127
 _SPACE = b" \t\r\n"
 _AMBIGUOUS = "NRYSWKMBDHVX-."  # IUPAC's other letters, a masked base, and gaps
@@ -11,7 +12,7 @@ _CODES = bytes(_CODE_OF.get(bytes([byte]).upper().decode("latin-1"), _INVALID) %
 
 # In both tables the last row serves the code -1.
 _COMPLEMENT = np.array([3, 2, 1, 0, UNKNOWN], np.int8)
-_ONE_HOT = np.vstack([(np.eye(4) - 1 / 4) / np.sqrt(3 / 16), np.zeros(4)]).astype(np.float32)
+_ONE_HOT = np.vstack([(np.eye(4) - 1 / 4) / ONE_HOT_SPREAD, np.zeros(4)]).astype(np.float32)
 
 
 def encode(text: str) -> np.ndarray:

@@ -1,94 +1,62 @@
-"""Windows around the regions of a BED file."""
+"""The regions of a BED file."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from fsconv.data.errors import InputError
 from fsconv.data.files import open_text, suffix
 from fsconv.data.table import column_key
-from fsconv.fields.dna.agreement import Placement
-from fsconv.fields.dna.bases import reverse_complement
 from fsconv.fields.dna.genome import Genome
-from fsconv.fields.dna.record import LABEL_NAMES, OK, Record, content_status, parse_position
+from fsconv.fields.dna.record import LABEL_NAMES, Record, parse_position
 
 BED_COLUMNS = ("chrom", "start", "end", "name", "score", "strand")
+PEAK_COLUMNS = (*BED_COLUMNS, "signalvalue", "pvalue", "qvalue", "peak")  # broadPeak lacks the last
 # Under a heading, strands may also be written as Ensembl and Bioconductor do.
 _STRANDS = {"+": "+", "-": "-", "1": "+", "+1": "+", "-1": "-", ".": "", "*": "", "": ""}
 
 
-class _Region(NamedTuple):
-    line: int
-    cells: dict[str, str]  # by BED's names, by their numbers, and by the file's own headings
-    chrom: str
-    start: int
-    end: int
-    strand: str
-    centre: int
-
-
-def place_regions(path: Path, genome: Genome) -> Iterator[Placement]:
-    for region in _regions(path):
-        status = _place(region, genome)
-        fault = f"{region.chrom}:{region.start}-{region.end} lies outside its contig"
-        yield Placement(region.line, region.chrom, status, fault if status == "outside_contig" else "")
-
-
-def read_bed(path: Path, genome: Genome, size: int, label: str | None) -> Iterator[Record]:
-    """Stream a window for each region, on its own strand, with its summit or middle at index `size // 2`.
+def read_bed(path: Path, genome: Genome, label: str | None) -> Iterator[Record]:
+    """Stream the regions, each with its summit or middle as its position, and as yet with no window.
 
     `label` is a column's name, or its number from 1.
     """
     keys = [column_key(label)] if label else LABEL_NAMES
-    for region in _regions(path):
-        cells, strand = region.cells, region.strand
-        record = Record(cells.get("name", ""), _place(region, genome), chrom=region.chrom, strand=strand)
-        record.columns, record.pos, record.region = cells, region.centre + 1, (region.start, region.end)
+    for record in _regions(path):
+        cells, contig = record.columns, genome.contig(record.chrom)
         record.label = next((cells[key] for key in keys if cells.get(key, ".") != "."), "")
-        record.line = region.line
-        if record.status == OK:
-            first = region.centre - ((size - 1) // 2 if strand == "-" else size // 2)
-            fill_window(record, genome, first, size)
+        start, end = record.region or (0, 0)
+        if contig is None:
+            record.status = "unknown_contig"
+        elif end > genome.lengths[contig]:
+            record.status = "outside_contig"
+            record.fault = f"{record.chrom}:{start}-{end} lies outside its contig"
         yield record
 
 
-def fill_window(record: Record, genome: Genome, first: int, size: int) -> None:
-    """Give a record the window that starts at `first` on its contig, as read along its strand."""
-    codes = genome.window(genome.contig(record.chrom) or "", first, size)
-    record.codes = reverse_complement(codes) if record.strand == "-" else codes
-    record.span = (first, first + size)
-    record.status = content_status(codes)
-
-
-def _place(region: _Region, genome: Genome) -> str:
-    contig = genome.contig(region.chrom)
-    if contig is None:
-        return "unknown_contig"
-    return "outside_contig" if region.end > genome.lengths[contig] else OK
-
-
-def _regions(path: Path) -> Iterator[_Region]:
+def _regions(path: Path) -> Iterator[Record]:
     headings: list[str] = []
-    has_summits, started = suffix(path) == ".narrowpeak", False
+    kind, started = suffix(path), False
     with open_text(path) as file:
         for line, text in enumerate(map(str.strip, file), 1):
             cells = text.lstrip("# ").split("\t" if "\t" in text else None)
             row = [cell.strip().strip('"') for cell in cells]
             if re.match(r"(track|browser)\s", text):
-                has_summits |= "type=narrowpeak" in text.lower()
+                if declared := re.search("type=(narrowpeak|broadpeak)", text.lower()):
+                    kind = f".{declared[1]}"
             elif len(row) >= 3 and "start" in row[1].lower() and re.search("end|stop", row[2].lower()):
                 if not started:
                     headings = [column_key(name) for name in row]
             elif row and not text.startswith("#"):
                 started = True
                 try:
-                    yield _parse(line, row, headings, has_summits)
+                    yield _parse(line, row, headings, kind)
                 except ValueError as error:
                     raise InputError(str(error), path, line) from None
 
 
-def _parse(line: int, row: list[str], headings: list[str], has_summits: bool) -> _Region:
+def _parse(line: int, row: list[str], headings: list[str], kind: str) -> Record:
+    """`kind` is the format, as a file's ending."""
     if len(row) < 3:
         raise ValueError("a BED line starts with chrom, start and end, between tabs or spaces")
     start, end = parse_position(row[1]), parse_position(row[2])
@@ -97,7 +65,7 @@ def _parse(line: int, row: list[str], headings: list[str], has_summits: bool) ->
             f"start {row[1][:40]!r} and end {row[2][:40]!r} must be whole numbers from 0, the smaller first"
         )
     cells = {str(number): cell for number, cell in enumerate(row, 1)}
-    cells |= zip(BED_COLUMNS, row, strict=False)
+    cells |= zip(BED_COLUMNS if kind == ".bed" else PEAK_COLUMNS, row, strict=False)
     cells |= zip(headings, row, strict=False)
 
     strand = cells.get("strand", "")
@@ -107,6 +75,7 @@ def _parse(line: int, row: list[str], headings: list[str], has_summits: bool) ->
         raise ValueError(f"the strand {strand[:40]!r} must be +, - or .")
     strand = _STRANDS[strand]
 
+    has_summits = kind == ".narrowpeak"
     summit = cells.get("10", "-1") if has_summits else cells.get("summit", "-1")
     if not (has_summits or headings) and _looks_like_peak(row, start, end):
         raise ValueError(
@@ -120,7 +89,8 @@ def _parse(line: int, row: list[str], headings: list[str], has_summits: bool) ->
         centre = start + offset
     else:
         raise ValueError(f"the summit {summit[:40]!r} must count from the region's start, and lie inside it")
-    return _Region(line, cells, row[0], start, end, strand, centre)
+    name, region = cells.get("name", ""), (start, end)
+    return Record(name, columns=cells, chrom=row[0], region=region, pos=centre + 1, strand=strand, line=line)
 
 
 def _looks_like_peak(row: list[str], start: int, end: int) -> bool:

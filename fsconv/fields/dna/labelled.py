@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,64 +13,61 @@ from fsconv.data.errors import InputError
 from fsconv.data.files import find_files, suffix
 from fsconv.data.labels import folder_labels, is_missing
 from fsconv.data.omissions import Omission
-from fsconv.data.progress import counted, progress
+from fsconv.data.progress import counted, listing, progress
 from fsconv.data.receipts import receipt_of
 from fsconv.data.table import Row, with_decimal_marks
+from fsconv.fields.dna import source
 from fsconv.fields.dna.alleles import on_other_strand, variant_codes
 from fsconv.fields.dna.bases import reverse_complement
-from fsconv.fields.dna.bed import fill_window
 from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.grouping import Origin, group_sequences
 from fsconv.fields.dna.peaks import draw_negatives, gc_share, labels_at_centres
+from fsconv.fields.dna.pipeline import GeneFit
+from fsconv.fields.dna.preset import SITE_SIZE, Gene
 from fsconv.fields.dna.record import NEGATIVE, NO_LABEL, OK, OTHER_LABEL, Record, contig_key, describe
-from fsconv.fields.dna.source import BED, FASTA, SITES, SUFFIXES, UNREAD, VCF, check_sites, read_records
+from fsconv.fields.dna.source import BED, FASTA, SITES, SUFFIXES, UNREAD, VCF
 
 PEAK, BACKGROUND = "peak", "background"  # the classes of a lone peak file
 MAX_VALUE = 1e30  # float32 holds the differences of such values
 
 
 def read_labelled(
-    paths: Sequence[Path],
-    data: Dataset,
-    genome: Genome | None,
-    size: int,
-    label: str | None,
-    target: str | None = None,
-    alleles: bool = True,
+    paths: Sequence[Path], data: Dataset, preset: Gene, genome: Genome | None, earlier: GeneFit | None
 ) -> bool:
-    """Add the files' records to `data`, with windows of `size` bases around sites.
+    """Add the files' records to `data`, in the form that the fit `earlier` needs if there is one.
 
-    Either every file's records carry labels, or values under `target`, or each file is one class.
-    Returns whether the segments hold both alleles, as they do if `alleles` allows it and all are variants.
-    Otherwise a variant is its alternative window.
+    Either every file's records carry labels, or values, or each file is one class.
+    Returns whether the segments hold both alleles. Otherwise a variant is its alternative window.
     """
     found = {path: _choose_files(path, genome, data) for path in paths}
     files = list(dict.fromkeys(itertools.chain(*found.values())))
     for path in files:
-        check_sites(path, genome)
-    variants = alleles and all(suffix(path) in VCF for path in files)
-    reader = _Reader(data, genome, size, label, target, variants)
+        source.check_sites(path, genome)
+    variants = all(suffix(path) in VCF for path in files) and (earlier is None or earlier.variants)
+    reader = _Reader(data, preset, genome, variants, trim=not (earlier and earlier.plain_alleles))
     unlabelled = [path for path in files if not reader.has_labels(path)]
-    if not unlabelled or (data.class_names.unlabelled and len(unlabelled) < len(files)):
+    given = data.class_names.unlabelled
+    if not unlabelled or (given and len(unlabelled) < len(files)):
         for path in files:
-            given = data.class_names.unlabelled if path in unlabelled else None
-            reader.add_file(path, lambda record, given=given: given or record.label)  # type: ignore[misc]
+            reader.add_file(path, given if path in unlabelled else None)
     elif reader.label or len(unlabelled) < len(files):
         raise reader.no_labels(unlabelled[0], "label the records of every file, or of none")
     elif len(files) > 1:
         for path, name in folder_labels(found, named_files=True).items():
-            reader.add_file(path, lambda record, name=name: name)  # type: ignore[misc]
-    elif suffix(files[0]) in BED and reader.repeats_names(files[0]):
-        reader.add_file(files[0], lambda record: record.name)
+            reader.add_file(path, name)
     elif suffix(files[0]) in BED:
-        reader.add_file(files[0], lambda record: data.class_names.unlabelled or PEAK)
+        reader.add_lone_bed(files[0])
     else:
         way_out = "add a file for each other class, such as negatives, since one file is one class"
         raise reader.no_labels(files[0], way_out)
+    if not data.segments:
+        data.class_names.check()
+        way_out = "Without labels a file goes by its name, and CLASS=NAME+NAME merges files"
+        raise InputError(f"--classes leaves out every record. {way_out}", files[0])
     data.tables += files
-    if target:
+    if preset.target:
         data.output = "value"
-    elif data.segments and all(suffix(path) in BED for path in files):
+    elif all(suffix(path) in BED for path in files):
         _settle_regions(reader)
     else:
         leave_out_conflicts(data, _shared_regions(data.segments))
@@ -119,60 +116,59 @@ def _choose_files(path: Path, genome: Genome | None, data: Dataset) -> list[Path
 
 
 class _Reader:
-    def __init__(
-        self,
-        data: Dataset,
-        genome: Genome | None,
-        size: int,
-        label: str | None,
-        target: str | None,
-        variants: bool,
-    ):
-        self.data, self.genome, self.size, self.variants = data, genome, size, variants
-        self.label, self.target = target or label, target
+    def __init__(self, data: Dataset, preset: Gene, genome: Genome | None, variants: bool, trim: bool):
+        self.data, self.genome, self.variants, self.trim = data, genome, variants, trim
+        self.size, self.target = preset.size or SITE_SIZE, preset.target
+        self.label = preset.target or preset.label
         self.regions: dict[str | None, list[tuple[int, int]]] = defaultdict(list)  # by contig, used or not
 
     def contig(self, chrom: str) -> str | None:
         return self.genome.contig(chrom) if self.genome else None
 
-    def records(self, path: Path) -> Iterator[Record]:
-        return read_records(path, self.genome, self.size, self.label, labelled=True)
+    def records(self, path: Path, size: int | None = None) -> Iterator[Record]:
+        kept = ["group", self.data.group_by] if self.data.group_by else ["group"]
+        return source.read_records(path, self.genome, size, self.label, kept)
 
     def has_labels(self, path: Path) -> bool:
         return suffix(path) not in FASTA and any(record.label for record in self.records(path))
-
-    def repeats_names(self, path: Path) -> bool:
-        """Whether a BED file's name column could hold classes, and doesn't number its peaks."""
-        names = Counter(record.name for record in self.records(path))
-        return 1 < len(names) <= max(names.total() // 2, 2)
 
     def no_labels(self, path: Path, way_out: str) -> InputError:
         if suffix(path) in FASTA:
             return InputError(f"a FASTA file's records have no labels; {way_out}", path)
         records = itertools.islice(self.records(path), 1000)
-        columns = list(dict.fromkeys(key for record in records for key in record.columns))
-        columns = [key for key in columns if not key.isdecimal()]  # BED's columns also go by number
-        option = "target" if self.target else "label"
-        return InputError(
+        columns = dict.fromkeys(key.replace(" ", "_") for record in records for key in record.columns)
+        found = listing([key for key in columns if not key.isdecimal()], 30)  # BED's also go by number
+        cause = (
             f"no record has a value for {self.label or 'label'!r}; give the right column or INFO key as "
-            f"the {option} option (found: {', '.join(columns[:30]) or 'none'}), "
-            f"or else {way_out}",
-            path,
+            f"the {'target' if self.target else 'label'} option (found: {found or 'none'})"
         )
+        return InputError(cause if self.target else f"{cause}, or else {way_out}", path)
 
-    def add_file(self, path: Path, label_of: Callable[[Record], str]) -> None:
+    def add_lone_bed(self, path: Path) -> None:
+        """The name column holds the classes, unless it numbers the peaks."""
+        names = Counter(record.name for record in self.records(path))
+        given = self.data.class_names.unlabelled
+        is_named = len(names) > 1 or not (given or all(map(is_missing, names)))
+        if is_named and len(names) <= max(names.total() // 2, 2):
+            self.label = "name"
+            self.add_file(path)
+        else:
+            self.add_file(path, given or PEAK)
+
+    def add_file(self, path: Path, label: str | None = None) -> None:
+        """Add a file's records, with their own labels or all with `label`."""
         statuses: Counter[str] = Counter()
         cells: dict[Segment, Row] = {}  # of the values, which are read once the decimal mark is known
-        for record in progress(self.records(path), path.name, unit="record"):
+        for record in progress(self.records(path, self.size), path.name, unit="record"):
             if record.region:
                 self.regions[self.contig(record.chrom)].append(record.region)
-            if not self.target and self.data.class_names.leaves_out(label_of(record)):
-                statuses[OTHER_LABEL] += 1
-                continue
             if self.target:
                 name = None if is_missing(record.label) else self.target
+            elif self.data.class_names.leaves_out(label or record.label):
+                statuses[OTHER_LABEL] += 1
+                continue
             else:
-                name = self.data.class_names.of(label_of(record))
+                name = self.data.class_names.of(label or record.label)
             statuses[NO_LABEL if name is None else record.status] += 1
             if name is not None and record.status == OK:
                 segment = self._add_record(record, (name,), path)
@@ -197,8 +193,8 @@ class _Reader:
             avoided = np.array(self.regions[contig])
             for peak, start in draw_negatives(members, avoided, self.genome, contig, rng):
                 record = Record("", chrom=peak.info.written, strand=peak.info.strand, columns=peak.columns)
-                record.pos = start + self.size // 2 + 1
-                fill_window(record, self.genome, start, self.size)
+                record.pos = start + source.bases_before(self.size, record.strand) + 1
+                source.with_windows(record, self.genome, self.size)
                 negative = self._add_record(record, labels, self.genome.path)
                 shares.append((gc_share(peak.data), gc_share(negative.data)))
         if labels and 2 * len(shares) < peaks:
@@ -218,7 +214,7 @@ class _Reader:
         codes = record.codes if record.alt_codes is None else record.alt_codes
         assert codes is not None
         if self.variants:
-            codes = variant_codes(record)
+            codes = variant_codes(record, self.trim)
         name, is_site = record.name, record.pos is not None
         if is_site and name in ("", ".", *labels):
             name = f"{record.chrom}:{record.pos}"

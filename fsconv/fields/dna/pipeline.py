@@ -12,7 +12,7 @@ from fsconv.data.errors import InputError
 from fsconv.fields.dna.alleles import on_other_strand, split_variant
 from fsconv.fields.dna.bases import cut, one_hot, reverse_complement, window_starts
 from fsconv.fields.dna.preset import POOL, Gene
-from fsconv.fields.dna.variant_net import ChangeAlone, PlaceAndChange
+from fsconv.fields.dna.variant_net import ChangeAlone, PlaceAndChange, WithFurtherTerms
 from fsconv.fields.interfaces import Pipeline
 from fsconv.models import gene_net
 from fsconv.shape import Shape
@@ -34,6 +34,8 @@ class GeneFit:
     both_strands: bool
     genome_fingerprint: str | None = None
     variants: bool = False  # whether the network takes both alleles
+    # As in the first model files for variants: alleles are not trimmed, and the network has no further terms.
+    plain_alleles: bool = True
 
 
 class GenePipeline(Pipeline[Gene, GeneFit]):
@@ -107,11 +109,16 @@ class VariantPipeline(GenePipeline):
         return design_shapes(correlation, (1,), dfmax=dfmax)
 
     def build(self, shapes: Sequence[Shape], outputs: int) -> nn.Module:
+        net: nn.Module
         if self.learns_place:
-            return PlaceAndChange(super().build(shapes, outputs), shapes[0], outputs, self.preset.width)
-        if outputs > MAX_CLASSES_WITHOUT_PLACE:
+            net = PlaceAndChange(super().build(shapes, outputs), shapes[0], outputs, self.preset.width)
+        elif outputs > MAX_CLASSES_WITHOUT_PLACE:
             raise InputError(f"--no-place is for at most {MAX_CLASSES_WITHOUT_PLACE} classes; leave it out")
-        return ChangeAlone(shapes[0], outputs, self.preset.width)
+        else:
+            net = ChangeAlone(shapes[0], outputs, self.preset.width)
+        if self.fit.plain_alleles:
+            return net
+        return WithFurtherTerms(net, outputs, known_motifs=not self.learns_place)
 
     def _on_other_strand(self, inputs: Tensor) -> Tensor:
         return torch.cat([part.flip(1, 2) for part in split_variant(inputs)], 2)

@@ -9,6 +9,7 @@ from fsconv.fields.preset import Preset, Recipe
 
 POOL = 4
 MIN_SIZE, MAX_SIZE = POOL**3, 100_000
+SITE_SIZE = 2001  # the default window around a region or a variant
 
 
 @dataclass(frozen=True)

@@ -13,30 +13,25 @@ from fsconv.data.labels import same_class
 from fsconv.data.progress import listing, say
 from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.kmers import looks_stranded
-from fsconv.fields.dna.labelled import read_labelled
+from fsconv.fields.dna.labelled import BACKGROUND, read_labelled
 from fsconv.fields.dna.pipeline import GeneFit
-from fsconv.fields.dna.preset import MAX_SIZE, MIN_SIZE, Gene
+from fsconv.fields.dna.preset import MAX_SIZE, MIN_SIZE, SITE_SIZE, Gene
 from fsconv.fields.dna.record import NEGATIVE, contig_key
 from fsconv.fields.interfaces import Reader
 
-SITE_SIZE = 2001
 STRAND_SAMPLE = 1000  # sequences of each class
 
 
 class GeneReader(Reader[Gene, GeneFit]):
     def read(self, preset: Gene, paths: Sequence[Path]) -> None:
         genome = None if preset.genome is None else Genome(preset.genome)
-        site_size = preset.size or SITE_SIZE
-        alleles = self.earlier is None or self.earlier.variants
-        self.variants = read_labelled(
-            paths, self.data, genome, site_size, preset.label, preset.target, alleles
-        )
+        self.variants = read_labelled(paths, self.data, preset, genome, self.earlier)
         if self.earlier and self.earlier.variants and not self.variants:
             raise InputError("the model in --init has learnt from both alleles, so it needs VCF files alone")
         order_classes(self.data, preset.positive)
         self.genome_fingerprint = genome.fingerprint() if genome else None
         median = statistics.median_high(len(segment.data) for segment in self.data.segments)
-        self.size = site_size if self.variants else preset.size or min(max(median, MIN_SIZE), MAX_SIZE)
+        self.size = preset.size or (SITE_SIZE if self.variants else min(max(median, MIN_SIZE), MAX_SIZE))
 
     def fit(self, preset: Gene, segments: Sequence[Segment], rng: np.random.Generator) -> GeneFit:
         stranded = preset.strand == "given"
@@ -47,7 +42,7 @@ class GeneReader(Reader[Gene, GeneFit]):
                 if stranded
                 else "Unstranded data: using both strands."
             )
-        return GeneFit(self.size, not stranded, self.genome_fingerprint, self.variants)
+        return GeneFit(self.size, not stranded, self.genome_fingerprint, self.variants, plain_alleles=False)
 
     def is_in_group(self, segment: Segment, name: str) -> bool:
         """A chromosome can be named in any spelling, and whatever the groups are."""
@@ -65,7 +60,10 @@ def order_classes(data: Dataset, positive: str | None) -> None:
         shown = listing([name[:40] for name in classes], 10)
         raise InputError(f"--positive {positive} must be one of two classes, and the classes are {shown}")
     if len(classes) == 2 and data.output == "softmax":
-        classes.sort(key=lambda name: same_class(name, positive) if positive else not NEGATIVE.search(name))
+        if positive:
+            classes.sort(key=lambda name: same_class(name, positive))
+        else:
+            classes.sort(key=lambda name: (name != BACKGROUND, not NEGATIVE.search(name)))
         data.output = "logit"
         data.notes.append(f"The positive class is {classes[1]!r}; --positive changes that.")
     data.classes = classes

@@ -47,7 +47,8 @@ class Record:
     strand: str = ""
     ref: str = ""
     alt: str = ""
-    line: int | None = None  # in its file, if that has labels and lines
+    line: int | None = None  # in its file, if that has lines
+    fault: str = ""  # what in a site speaks against the genome's assembly, if anything
 
 
 def content_status(codes: np.ndarray) -> str:

@@ -12,7 +12,7 @@ from fsconv.data.files import suffix
 from fsconv.data.omissions import Omission
 from fsconv.data.scores import pool, predicted_label
 from fsconv.fields.dna import source
-from fsconv.fields.dna.alleles import unchanged, variant_codes
+from fsconv.fields.dna.alleles import split_variant, unchanged, variant_codes
 from fsconv.fields.dna.annotate import annotated_header, annotated_records, info_keys
 from fsconv.fields.dna.bases import cut, window_starts
 from fsconv.fields.dna.genome import Genome
@@ -128,14 +128,13 @@ class GeneScanner(Scanner[Gene, GeneFit]):
         """Those of the sequence or the reference, and then that of the ALT allele if there is one."""
         codes, size = record.codes, self.fit.size
         assert codes is not None
-        if self._only_effect:
-            return [variant_codes(record)]
-        examples = [cut(codes, start, size) for start in window_starts(len(codes), size)]
+        if self.fit.variants and record.alt_codes is not None:
+            variant = variant_codes(record, trim=not self.fit.plain_alleles)
+            return [variant] if self._only_effect else [unchanged(*split_variant(variant)[:2]), variant]
+        windows = [cut(codes, start, size) for start in window_starts(len(codes), size)]
         if self.fit.variants:
-            examples = [unchanged(window, len(record.ref) or 1) for window in examples]
-        if record.alt_codes is not None:
-            examples.append(variant_codes(record) if self.fit.variants else record.alt_codes)
-        return examples
+            return [unchanged(window) for window in windows]
+        return windows if record.alt_codes is None else [*windows, record.alt_codes]
 
     def rows(self, path: Path, scored: Iterator[Tagged], tally: Tally) -> Iterator[Row | Omission]:
         if suffix(path) in source.UNREAD:

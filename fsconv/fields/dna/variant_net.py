@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsconv.fields.dna.alleles import STRETCH, split_variant
+from fsconv.fields.dna.known_motifs import KnownMotifs
 from fsconv.modules import Conv1d
 from fsconv.shape import Shape
 
@@ -17,7 +18,7 @@ THRESHOLD = 1.1  # about one word in thirty passes it at first, so that each cha
 WORD = 8  # bases; an even number
 SHARING = 0.1  # of a word's weight, with each word that differs from it in one base
 # Adam moves every weight at about one rate, so a factor on a term sets how fast it learns.
-WORD_GAIN, MOTIF_GAIN = 0.2, 0.3
+WORD_GAIN, MOTIF_GAIN, KNOWN_GAIN, LENGTH_GAIN = 0.2, 0.3, 0.1, 4.0
 
 
 class Change(nn.Module):
@@ -75,6 +76,27 @@ class ChangeAlone(nn.Module):
         logits, _ = self.change(ref, alt)
         in_ref, in_alt = self.words(torch.cat([ref, alt])).chunk(2)
         return self.composition(window.mean(2)) + MOTIF_GAIN * logits + WORD_GAIN * (in_alt - in_ref)
+
+
+class WithFurtherTerms(nn.Module):
+    """Adds to `net` a weight for each change of length, and if asked for each known motif that is gained."""
+
+    def __init__(self, net: nn.Module, outputs: int, known_motifs: bool) -> None:
+        super().__init__()
+        self.net = net
+        self.lengths = nn.Embedding.from_pretrained(torch.zeros(2 * STRETCH + 1, outputs), freeze=False)
+        self.known = KnownMotifs() if known_motifs else None
+        if self.known is not None:
+            self.binding = nn.Linear(len(self.known.filters), outputs, bias=False)
+            nn.init.zeros_(self.binding.weight)
+
+    def forward(self, variants: Tensor) -> Tensor:
+        _, ref, alt = split_variant(variants)
+        inserted = (alt > 0).sum((1, 2)) - (ref > 0).sum((1, 2))  # a known base has one positive channel
+        logits = self.net(variants) + LENGTH_GAIN * self.lengths(inserted + STRETCH)
+        if self.known is None:
+            return logits
+        return logits + KNOWN_GAIN * self.binding(self.known(alt) - self.known(ref))
 
 
 class WordWeights(nn.Module):

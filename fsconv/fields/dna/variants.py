@@ -7,9 +7,10 @@ that the header doesn't declare, fails on INFO keys that nobody asked for, and t
 import gzip
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -26,6 +27,8 @@ _DECLARATION = re.compile(r'"?##INFO=<ID=([^,]+),.*?\bNumber=([^,>]+)')
 _ESCAPE = re.compile(r"%(3A|3B|3D|25|2C|0D|0A|09|20)", re.IGNORECASE)
 _FLAG = "0"  # the Number of a key that has no value
 
+info_key = lru_cache(2**14)(column_key)  # the same keys recur in every record
+
 
 @dataclass(slots=True)
 class Variant:
@@ -39,12 +42,12 @@ class Variant:
     numbers: dict[str, str]  # the header's Number for each INFO key
     cells: list[str]  # the eight columns, and if the samples are read, the rest of the line
 
-    def values(self, allele: int) -> dict[str, str | None]:
-        """The INFO values that belong to one ALT allele. A key that stands alone has None."""
+    def values(self, allele: int, wanted: Container[str] | None) -> dict[str, str | None]:
+        """One ALT allele's INFO values: all, or those whose `info_key` is wanted. A lone key has None."""
         values: dict[str, str | None] = {}
         for entry in self.info.split(";"):
             key, equals, text = entry.strip().partition("=")
-            if key not in ("", "."):
+            if key not in ("", ".") and (wanted is None or info_key(key) in wanted):
                 values[key] = self._value(key, text, allele) if equals else None
         return values
 
@@ -61,8 +64,8 @@ class Variant:
     def label(self, key: str, values: dict[str, str | None]) -> str:
         """The label under `key` among `values`. A flag has two classes, since its absence says something."""
         if key not in values and key not in self.numbers:
-            wanted = column_key(key)
-            key = next((other for other in (*values, *self.numbers) if column_key(other) == wanted), key)
+            wanted = info_key(key)
+            key = next((other for other in (*values, *self.numbers) if info_key(other) == wanted), key)
         value, number = values.get(key, ""), self.numbers.get(key)
         if number == _FLAG:
             if value:
@@ -80,14 +83,14 @@ def read_variants(path: Path, samples: bool = False) -> Iterator[Variant]:
     for count, text in enumerate(_lines(path, samples), 1):
         line = None if is_bcf else count
         columns = text.split("\t", 8)
-        cells = [cell.strip().strip('"') for cell in columns[:8]]  # spreadsheets quote cells with commas
+        cells = [unquoted(cell) for cell in columns[:8]]  # spreadsheets quote cells with commas
         if declared := _DECLARATION.match(text):
             numbers[declared[1]] = declared[2]
         elif cells[0].upper().startswith("#CHROM"):
             if [cell.upper() for cell in cells] != _COLUMNS:
                 raise InputError(f"a VCF's columns are {' '.join(_COLUMNS)}, between tabs", path, line)
             has_header = True
-        elif any(cells) and not cells[0].startswith("#"):
+        elif any(cells) and not cells[0].startswith(("#", '"#')):
             if not has_header:
                 raise InputError("this comes before the #CHROM line of a VCF header", path, line)
             if len(cells) < 8:
@@ -119,12 +122,11 @@ def header_lines(path: Path) -> list[str]:
 
 
 def _lines(path: Path, samples: bool) -> Iterator[str]:
-    return _bcf_lines(path, samples) if suffix(path) == ".bcf" else _text_lines(path)
-
-
-def _text_lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        yield from file
+    if suffix(path) == ".bcf":
+        yield from _bcf_lines(path, samples)
+    else:
+        with open_text(path) as file:
+            yield from file
 
 
 def _bcf_lines(path: Path, samples: bool) -> Iterator[str]:

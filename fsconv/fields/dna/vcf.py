@@ -1,54 +1,39 @@
-"""Windows around the variants of a VCF or BCF file."""
+"""The alleles of a VCF or BCF file, checked against a genome."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from fsconv.data.errors import InputError
-from fsconv.data.table import column_key
-from fsconv.fields.dna.agreement import Placement
 from fsconv.fields.dna.bases import UNKNOWN, encode
 from fsconv.fields.dna.genome import Genome
-from fsconv.fields.dna.record import OK, Record, content_status
-from fsconv.fields.dna.variants import Variant, read_variants
+from fsconv.fields.dna.record import OK, Record
+from fsconv.fields.dna.variants import Variant, info_key, read_variants
 
 _BASES = re.compile(r"[ACGTNRYSWKMBDHV]+", re.IGNORECASE)
+_WHOLE_RECORDS = 100  # the first ones keep every INFO key, so that a message can list the keys
 
 
-def place_variants(path: Path, genome: Genome) -> Iterator[Placement]:
-    """Compare every REF with the genome, which is far quicker than scoring."""
-    for variant in read_variants(path):
-        yield Placement(variant.line, variant.chrom, *_place(variant, genome))
+def read_vcf(path: Path, genome: Genome, label: str | None, kept: Collection[str] | None) -> Iterator[Record]:
+    """Stream a record for each ALT allele, as yet with no window.
 
-
-def read_vcf(path: Path, genome: Genome, size: int, label: str | None, labelled: bool) -> Iterator[Record]:
-    """Stream a record for each ALT allele. The first base of REF, and of ALT, is at index `size // 2`.
-
-    If `labelled`, the INFO values become columns, and the one under the key `label` the label.
+    With `kept`, the INFO value under `label` becomes the label, and those under `kept` become columns.
+    A population's VCF has hundreds of keys, which would not fit in memory.
     """
-    half = size // 2
-    for variant in read_variants(path):
-        placed, _ = _place(variant, genome)
-        ref, start = variant.ref, variant.pos - 1 - half
+    label = label or "LABEL"
+    wanted = {info_key(key) for key in (label, *(kept or ()))}
+    for count, variant in enumerate(read_variants(path)):
+        status, fault = _place(variant, genome)
         for allele, alt in enumerate(variant.alts):
-            status = placed if placed != OK else _allele_status(ref, alt, size)
-            record = Record(variant.name, status, chrom=variant.chrom, pos=variant.pos, ref=ref, alt=alt)
-            if status == OK:
-                # One fetch serves both windows: after a deletion, the alternative one reaches further.
-                reach = size + max(len(ref) - len(alt), 0)
-                around = genome.window(genome.contig(variant.chrom) or "", start, reach)
-                pieces = around[:half], encode(alt), around[half + len(ref) :]
-                record.codes, record.alt_codes = around[:size], np.concatenate(pieces)[:size]
-                record.span = (start, start + reach)
-                record.status = content_status(record.codes)
-            if labelled:
-                record.line = variant.line
-                values = variant.values(allele)
-                record.columns = {column_key(key): value or "" for key, value in values.items()}
+            record = Record(variant.name, status, chrom=variant.chrom, pos=variant.pos, line=variant.line)
+            record.ref, record.alt, record.fault = variant.ref, alt, fault
+            if status == OK and not _BASES.fullmatch(alt):  # <DEL>, a breakend, or the * of a deletion
+                record.status = "no_alt" if alt == "." else "unsupported_allele"
+            if kept is not None:
+                values = variant.values(allele, wanted if count >= _WHOLE_RECORDS else None)
+                record.columns = {info_key(key): value or "" for key, value in values.items()}
                 try:
-                    record.label = variant.label(label or "LABEL", values)
+                    record.label = variant.label(label, values)
                 except ValueError as error:
                     raise InputError(str(error), path, variant.line) from None
             yield record
@@ -75,11 +60,3 @@ def _place(variant: Variant, genome: Genome) -> tuple[str, str]:
     if letters in map(str.upper, variant.alts) or (found == UNKNOWN).any():
         return "ref_mismatch", ""
     return "ref_mismatch", f"REF is {ref[:20]} where the genome has {letters}"
-
-
-def _allele_status(ref: str, alt: str, size: int) -> str:
-    if alt == ".":
-        return "no_alt"
-    if not _BASES.fullmatch(alt):  # <DEL>, a breakend, or the * of an overlapping deletion
-        return "unsupported_allele"
-    return OK if max(len(ref), len(alt)) <= size - size // 2 else "allele_too_long"

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from fsconv.data.dataset import Dataset
 from fsconv.data.errors import InputError
 from fsconv.data.groups import regroup
+from fsconv.data.selection import Selection
 from fsconv.fields.dna.alleles import split_variant
 from fsconv.fields.dna.bases import encode, reverse_complement
-from fsconv.fields.dna.genome import Genome
 from fsconv.fields.dna.kmers import looks_stranded
-from fsconv.fields.dna.labelled import read_labelled
 from fsconv.fields.dna.overlaps import overlapping
-from fsconv.fields.dna.reader import order_classes
+from fsconv.fields.dna.preset import Gene
+from fsconv.fields.dna.reader import GeneReader
 from fsconv.training.splits import assign
 
 GENOME = {
@@ -29,13 +29,14 @@ def variant(pos, info, alt="AA"):
     return f"1\t{pos}\t.\tN\t{alt}\t.\t.\t{info}\n"
 
 
-def load(folder, files, label=None, positive=None, by=None):
+def load(folder, files, label=None, positive=None, by=None, classes=()):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(content)
     data = Dataset(group_by=by)
-    read_labelled([folder], data, Genome(folder / "genome.fa") if "genome.fa" in files else None, 65, label)
-    order_classes(data, positive)
+    data.class_names = Selection(classes)
+    genome = str(folder / "genome.fa") if "genome.fa" in files else None
+    GeneReader(data).read(Gene(genome=genome, size=65, label=label, positive=positive), [folder])
     regroup(data.segments, by)
     return data
 
@@ -205,9 +206,39 @@ def test_no_choice_of_groups_separates_overlapping_windows(tmp_path, by, groups)
 )
 def test_real_data(data_dir, path, counts, groups, stranded):
     data = Dataset()
-    read_labelled([data_dir / path], data, None, 2001, None)
+    GeneReader(data).read(Gene(), [data_dir / path])
     assert Counter(segment.labels[0] for segment in data.segments) == counts
     regroup(data.segments, None)
     assert len({segment.group for segment in data.segments}) == groups
     for name in counts:
         assert looks_stranded([s.data for s in data.segments if s.labels == (name,)][:1000]) == stranded
+
+
+@pytest.mark.parametrize(
+    "name, classes, expected",
+    [
+        ("CTCF", [], "CTCF"),
+        (".", [], "peak"),
+        ("CTCF", ["site="], "site"),
+        ("CTCF", ["site=CTCF"], "site"),
+        (".", ["Non-CpG="], "Non-CpG"),
+    ],
+)
+def test_the_peaks_of_a_lone_file_are_the_positive_class(tmp_path, name, classes, expected):
+    files = {"a.bed": f"1\t100\t150\t{name}\n2\t100\t150\t{name}\n", **GENOME}
+    assert load(tmp_path, files, classes=classes).classes == ["background", expected]
+
+
+def test_classes_that_leave_out_everything_are_refused(tmp_path):
+    files = {"rep1.bed": "1\t100\t150\n", "rep2.bed": "2\t100\t150\n", **GENOME}
+    with pytest.raises(InputError, match="leaves out every record"):
+        load(tmp_path, files, classes=["CTCF="])
+    assert load(tmp_path, files, classes=["CTCF=rep*"]).classes == ["background", "CTCF"]
+
+
+def test_only_the_info_keys_in_use_are_kept(tmp_path):
+    rows = "".join(variant(pos, f"Y={pos % 2};AC=1;Gene=g{pos};group=all") for pos in range(100, 250))
+    segment = load(tmp_path, {"a.vcf": HEADER + rows, **GENOME}, "Y", by="GENE").segments[-1]
+    assert set(segment.columns) == {"y", "gene", "group", "region", "chrom"}
+    with pytest.raises(InputError, match="choose from region, y, ac, gene"):
+        load(tmp_path, GENOME, "Y", by="GEN")

@@ -83,7 +83,7 @@ def test_records_with_nothing_to_score_keep_their_place(tmp_path):
 )
 def test_bad_files_are_named(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
-        read(tmp_path, name, content, labelled=True)
+        read(tmp_path, name, content)
 
 
 def test_the_length_limit(tmp_path, monkeypatch):

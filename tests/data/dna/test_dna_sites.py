@@ -136,7 +136,7 @@ def test_alleles_are_split_and_the_unsupported_are_marked(genome):
 )
 def test_each_allele_gets_its_own_label(genome, declared, info, labels):
     meta = f'##INFO=<ID=Y,{declared},Description="">\n' if declared else ""
-    records = read(genome, "a.vcf", vcf(("1", 9, ONE[8], "AA,CC", info), meta=meta), label="Y", labelled=True)
+    records = read(genome, "a.vcf", vcf(("1", 9, ONE[8], "AA,CC", info), meta=meta), label="Y", kept=())
     assert [record.label for record in records] == labels
 
 
@@ -290,6 +290,17 @@ def test_bed_labels_come_from_a_column(genome, content, label):
 )
 def test_the_centre_of_a_region(genome, name, content, pos, strand):
     assert [(record.pos, record.strand) for record in read(genome, name, content)] == [(pos, strand)]
+
+
+@pytest.mark.parametrize("name, track", [("a.narrowPeak", ""), ("a.broadPeak", ""), ("a.bed", "broadPeak")])
+def test_the_columns_of_a_peak_file_go_by_their_usual_names(genome, name, track):
+    content = f"track type={track}\n1\t10\t90\t.\t0\t.\t7.5\t8.5\t9.5\n"
+    labels = [read(genome, name, content, label=key)[0].label for key in ("signalValue", "pValue", "qValue")]
+    assert labels == ["7.5", "8.5", "9.5"]
+
+
+def test_a_record_with_several_alleles_disagrees_once(genome):
+    check_sites(save(genome, "a.vcf", snvs(20, 0) + "1\t6000\t.\tA\tC,G,T\t.\t.\t.\n"), genome)
 
 
 def test_a_genome_may_be_compressed_and_gets_no_files_beside_it(tmp_path):

@@ -1,6 +1,7 @@
 """Learning from both alleles, learning a number, and the annotated VCF. All data is synthetic."""
 
 import csv
+from importlib.resources import files
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -16,6 +17,7 @@ from fsconv.cli import main
 from fsconv.data.errors import InputError
 from fsconv.fields.dna.alleles import split_variant, variant_codes
 from fsconv.fields.dna.bases import encode, one_hot
+from fsconv.fields.dna.known_motifs import KnownMotifs
 from fsconv.fields.dna.record import Record
 from fsconv.fields.dna.variant_net import SHARING, WordWeights
 from fsconv.training import evaluate, predict, train
@@ -168,10 +170,55 @@ def test_bad_targets_and_hold_outs_are_refused(folder, tmp_path, value, options,
 def test_both_alleles_get_the_same_flanks(ref, alt):
     left, right = CONTIGS["chr1"][:32], CONTIGS["chr2"]
     windows = [encode((left + allele + right)[:65]) for allele in (ref, alt)]
-    window, *stretches = split_variant(variant_codes(Record("", "ok", *windows, ref=ref, alt=alt)))
+    window, *stretches = split_variant(variant_codes(Record("", "ok", *windows, ref=ref, alt=alt), False))
     assert np.array_equal(window, windows[0])
     for allele, stretch in zip((ref, alt), stretches, strict=True):
         assert np.array_equal(stretch[stretch >= 0], encode(left[-8:] + allele + right[:8]))
+
+
+@given(st.sampled_from(["A>G", "A>AGG", "ACC>A", "AC>GT"]), st.integers(0, 4), st.integers(0, 9))
+def test_bases_that_pad_both_alleles_change_nothing(change, before, after):
+    def stretches(before, after):
+        left, right = CONTIGS["chr1"][:40], "T" * 9 + CONTIGS["chr2"]
+        ref, alt = (left[40 - before :] + allele + right[:after] for allele in change.split(">"))
+        windows = [encode((left + allele + right)[8 - before :][:65]) for allele in change.split(">")]
+        return split_variant(variant_codes(Record("", "ok", *windows, ref=ref, alt=alt.lower()), True))[1:]
+
+    assert np.array_equal(stretches(before, after), stretches(0, 0))
+
+
+def test_a_class_that_depends_on_the_length_of_an_indel_is_learnt(folder, tmp_path):
+    lines = []
+    for n, (chrom, pos, base, _) in enumerate(substitutions(2)):
+        length = n % 7
+        longer = CONTIGS[chrom][pos - 1 : pos + length]
+        ref, alt = (base, longer) if n % 2 else (longer, base)
+        lines.append(f"{chrom}\t{pos}\t.\t{ref}\t{alt}\t.\t.\tLABEL={'shift' if length % 3 else 'no'}\n")
+    (tmp_path / "a.vcf").write_text(HEADER + "".join(lines))
+    model = train(tmp_path / "a.vcf", "gene", tmp_path / "m", genome=folder / "genome.fa", **SMALL)
+    assert model.training["held_out"]["accuracy"] > 0.97
+
+
+def test_a_known_motif_scores_the_log_odds_of_its_best_match():
+    lines = files("fsconv.fields.dna").joinpath("jaspar.tsv").read_text().splitlines()
+    rows = [line.split("\t") for line in lines if not line.startswith("#")]
+    index = [row[0] for row in rows].index("MA0004.1")
+    counts = np.array(rows[index][2].split(), float).reshape(6, 4)
+    texts = ["TTCACGTGTTTTT", "TTCACATGTTTTT"]
+    found = KnownMotifs()(torch.from_numpy(one_hot(np.stack([encode(text) for text in texts]))))
+    log_odds = [np.log(4 * (counts[range(6), encode(text[2:8])] / 20 * 0.96 + 0.01)).sum() for text in texts]
+    assert found[:, index].tolist() == pytest.approx(np.log1p(np.exp(np.array(log_odds) - 5)), abs=1e-4)
+
+
+def test_the_first_models_of_variants_score_as_they_did(folder, tmp_path):
+    stored = Path(__file__).parents[1] / "released" / "gene-3.safetensors"
+    bases = CONTIGS["chr1"][100:104]
+    (tmp_path / "a.vcf").write_text(
+        f"{HEADER}1\t101\t.\t{bases}\t{bases[0]},{bases}A,N{bases[1:]}\t.\t.\t.\n"
+    )
+    predict(stored, tmp_path / "a.vcf", tmp_path / "s.csv", genome=folder / "genome.fa")
+    expected = [0.0041647, 0.0134259, 0]
+    assert [float(row["effect"]) for row in rows_of(tmp_path / "s.csv")] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["vcf", "bcf"])
@@ -183,12 +230,13 @@ def test_an_annotated_vcf_keeps_its_records_and_has_the_tables_scores(folder, cl
         "##contig=<ID=other>",
         '##INFO=<ID=DP,Number=1,Type=Integer,Description="depth">',
         '##INFO=<ID=END,Number=1,Type=Integer,Description="which pysam adds to a symbolic allele">',
+        '##INFO=<ID=NOTE,Number=1,Type=String,Description="ends in a quote">',
         '##FORMAT=<ID=GT,Number=1,Type=String,Description="genotype">',
         f"{COLUMNS}\tFORMAT\tone\ttwo",
     ]
     records = [
         f"chr1\t100\trs1\t{ref}\t{TRANSITION[ref]},<DEL>,{ref}TT\t50\tPASS\tDP=7\tGT\t0/1\t2|3",
-        f"chr1\t100\t.\t{ref}\t.\t.\t.\t.\tGT\t0/0\t0/0",
+        f'chr1\t100\t.\t{ref}\t.\t.\t.\tNOTE="a"\tGT\t0/0\t0/0',
         "other\t5\t.\tA\tC\t.\t.\t.\tGT\t1/1\t./.",
     ]
     (tmp_path / "in.vcf").write_text("\n".join([*header, *records, ""]))
@@ -210,7 +258,7 @@ def test_an_annotated_vcf_keeps_its_records_and_has_the_tables_scores(folder, cl
     assert first["DP"] == 7 and list(first["FSCONV_EFFECT"]) == pytest.approx(effects, abs=1e-5)
     assert first["FSCONV_STATUS"] == ("ok", "unsupported_allele", "ok")
     assert unquote(first["FSCONV_LABEL"][0]) == "transition; 1"
-    assert second == {} and third["FSCONV_STATUS"] == ("unknown_contig",)
+    assert second == {"NOTE": '"a"'} and third["FSCONV_STATUS"] == ("unknown_contig",)
 
     predict(folder / "classes", tmp_path / "s.vcf", tmp_path / "again.vcf", quiet=True)
     assert (tmp_path / "again.vcf").read_text().splitlines() == lines
