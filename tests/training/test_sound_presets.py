@@ -19,7 +19,8 @@ from fsconv.fields.sound.layouts import read_survey
 from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import Birdsong, Wingbeat
 from fsconv.fields.sound.scanner import SoundScanner
-from fsconv.fields.sound.spectrogram import WINGBEAT
+from fsconv.fields.sound.spectrogram import BIRDSONG, WINGBEAT
+from fsconv.fields.sound.windows import Cut
 from fsconv.fields.sound.wingbeat import WingbeatPipeline
 
 SMALL = {"width": 0.125, "band": (1800, 5000), "lr": 3e-3, "dropout": 0, "quiet": True}
@@ -402,19 +403,19 @@ def test_a_short_recording_is_kept_and_a_silent_one_is_left_out(tmp_path):
 
 @pytest.mark.parametrize("detector", [False, True])
 def test_augmentation_keeps_windows_and_targets_together(detector):
-    pipeline, inputs = wingbeat_pipeline(detector), torch.zeros(8, 1, 100, 4)
-    for at in range(8):
+    pipeline, inputs = wingbeat_pipeline(detector), torch.zeros(10, 1, 120, 4)
+    for at in range(10):
         inputs[at, 0, 10 * at + 15] = 1
-    changed, targets = pipeline.augment(inputs, torch.eye(8), np.random.default_rng(0))
-    assert torch.equal(changed[:, 0, 10:90].unflatten(1, (8, 10)).amax((2, 3)) > 0, targets == 1)
-    assert targets.sum() == 8 + 2 * detector and not torch.equal(changed, inputs)
+    changed, targets = pipeline.augment(inputs, torch.eye(10), np.random.default_rng(0))
+    assert torch.equal(changed[:, 0, 10:110].unflatten(1, (10, 10)).amax((2, 3)) > 0, targets == 1)
+    assert targets.sum() == 10 + detector and not torch.equal(changed, inputs)
 
 
 @pytest.mark.parametrize("batch", [2, 3, 6])
 def test_a_small_batch_is_mixed_as_often_as_a_large_one(batch):
     pipeline, rng = wingbeat_pipeline(detector=True), np.random.default_rng(0)
     targets = [pipeline.augment(torch.zeros(batch, 1, 9, 1), torch.eye(batch), rng)[1] for _ in range(400)]
-    assert (torch.cat(targets).sum(1) == 2).float().mean() == pytest.approx(0.25, abs=0.04)
+    assert (torch.cat(targets).sum(1) == 2).float().mean() == pytest.approx(0.1, abs=0.025)
 
 
 def test_a_bird_that_moves_away_sinks_into_noise_like_a_recordings(tmp_path):
@@ -428,6 +429,18 @@ def test_a_bird_that_moves_away_sinks_into_noise_like_a_recordings(tmp_path):
     assert peaks[1::2].mean() < 0.85 * peaks[::2].mean() and peaks.min() > 2 * np.exp(-0.4)
     assert not changed[::2, :, 10:40].any()
     assert changed[1::2, :, 10:40].mean() == pytest.approx(recorded.mean(), rel=0.15)
+    faint = torch.zeros(40, 1, 100, 46).index_fill(2, torch.tensor(50), 1)
+    assert not pipeline.augment(faint, torch.eye(40), np.random.default_rng(0))[0][:, :, 10:40].any()
+
+
+def test_training_changes_a_songs_tempo_within_its_segment():
+    pipeline = parts_of(Birdsong()).pipeline(Birdsong(), SoundFit(BIRDSONG, False, {}))
+    rng = np.random.default_rng(0)
+    for frames, longest in (200, 59), (46, 46):
+        segment = Dataset().add(np.arange(frames)[None], "owl", name="", info=Cut([frames - 46], jitter=5))
+        windows = np.concatenate([pipeline.example(segment, 0, rng) for _ in range(300)])
+        lengths = np.ptp(windows, axis=1) + 1
+        assert (lengths.min(), lengths.max()) == (36, longest) and np.isin(np.diff(windows), (0, 1, 2)).all()
 
 
 def test_a_model_of_format_1_scores_as_it_did_when_it_was_written():

@@ -16,6 +16,7 @@ from fsconv.shape import Shape
 
 BANDS = 8  # of frequency, that the pooled head tells apart
 FADE = 0.5  # most of a window's peak, in decibels, that training takes away
+LOUD_DB = 20  # a window whose peak is lower is not faded: its bird would vanish under its label
 
 
 class BirdsongReader(SoundReader):
@@ -31,13 +32,13 @@ class BirdsongPipeline(SoundPipeline[Birdsong]):
         )
 
     def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Half of the birds also move further away: their song sinks into fresh noise."""
+        """Half of the loud birds also move further away: their song sinks into fresh noise."""
         far = inputs[1::2]
         peaks = far.amax((1, 2, 3), keepdim=True)
         fading = far.new_tensor(rng.uniform(0, FADE, peaks.shape)) * peaks
         power = rng.standard_exponential(far.shape, np.float32) / np.log(2)  # of noise, over its median
         noise = (10 * far.new_tensor(power).log10() - self.fit.spectrogram.threshold_db).relu() / UNIT_DB
-        far.copy_((far - fading).maximum(noise))
+        far.copy_((far - fading).maximum(noise).where(peaks > LOUD_DB / UNIT_DB, far))
         return super().augment(inputs, targets, rng)
 
 

@@ -19,7 +19,7 @@ from fsconv.shaping.layers import design_shapes
 
 P = TypeVar("P", bound=SoundPreset)
 UNIT_DB = 10  # the level that the network sees as 1
-MIXED = 0.25  # the share of a detector's training windows that are mixed with another
+MIXED = 0.1  # the share of a detector's training windows that are mixed with another
 GAIN = 0.4  # the logarithm of the most by which training scales a window's levels
 
 
@@ -57,13 +57,19 @@ class SoundPipeline(Pipeline[P, SoundFit]):
     def example(self, segment: Segment, position: int, rng: np.random.Generator | None) -> np.ndarray:
         cut: Cut = segment.info
         array, start, frames = segment.data, cut.starts[position], self.size[1]
-        if rng is not None:
-            if cut.stand_ins:
-                start = int(rng.choice(cut.stand_ins))
-            earliest = max(0, start - cut.jitter)
-            latest = min(array.shape[1] - frames, start + cut.jitter)
-            start = int(rng.integers(earliest, latest + 1))
-        return array[:, start : start + frames]
+        if rng is None:
+            return array[:, start : start + frames]
+        if cut.stand_ins:
+            start = int(rng.choice(cut.stand_ins))
+        room = array.shape[1] - frames
+        start = int(rng.integers(max(0, start - cut.jitter), min(room, start + cut.jitter) + 1))
+        if self.preset.max_stretch == 1:
+            return array[:, start : start + frames]
+        # The animal sings faster or slower: the window is resampled from a longer or shorter stretch.
+        factor = self.preset.max_stretch ** rng.uniform(-1, 1)
+        length = min(round(factor * frames), array.shape[1])
+        first = np.clip(start + (frames - length) // 2, 0, array.shape[1] - length)
+        return array[:, np.linspace(first, first + length - 1, frames).round().astype(int)]
 
     def collate(self, examples: Sequence[np.ndarray]) -> np.ndarray:
         return np.stack(examples)[:, None] * np.float32(1 / (STEPS_PER_DB * UNIT_DB))
@@ -76,7 +82,7 @@ class SoundPipeline(Pipeline[P, SoundFit]):
         return np.array([[name in labels for name in classes] for labels in heard], np.float32)
 
     def augment(self, inputs: Tensor, targets: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Change each window's pitch and level a little. A detector also hears a quarter of them in pairs."""
+        """Change each window's pitch and level a little. A detector also hears some of them in pairs."""
         bins, changed = inputs.shape[2], inputs.new_zeros(inputs.shape)
         shifts = rng.integers(-self.preset.max_shift, self.preset.max_shift + 1, len(inputs))
         for index, shift in enumerate(shifts.tolist()):

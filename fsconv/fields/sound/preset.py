@@ -30,6 +30,7 @@ class SoundPreset(Preset):
     max_frames: ClassVar[int]  # in a window
     radius: ClassVar[tuple[int, int]]  # of the correlation
     max_shift: ClassVar[int]  # bins by which training may move a window up or down
+    max_stretch: ClassVar[float] = 1  # the factor by which it may change the tempo
 
     band: tuple[float, float] | None = option(
         None, "lowest and highest frequency in Hz; by default it covers those of the marked calls", low=0
@@ -97,6 +98,7 @@ class Birdsong(SoundPreset):
     max_frames = 640
     radius = (48, 32)
     max_shift = 6
+    max_stretch = 1.28
 
     head: Literal["pooled", "dense"] = option(
         "pooled", "pooled over time, with batch normalisation; or dense, as in the paper", "net"
