@@ -9,8 +9,8 @@
 
 import argparse
 import csv
-import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,23 @@ from fsconv import training
 from fsconv.data.table import write_table
 from fsconv.fields.sound import detection, thresholds
 from fsconv.fields.sound.preset import Birdsong
+from fsconv.fields.sound.scanner import ScannedFile
 from fsconv.fields.sound.spectrogram import BIRDSONG, Image
 from fsconv.fields.sound.survey import Recording
 from fsconv.fields.sound.windows import loudness, sliding
+from fsconv.training.model import Model
 from fsconv.training.options import Run
 from fsconv.training.reading import read
 from fsconv.training.splits import assign
 
 SPECIES = ("Lullula_arborea", "Sylvia_cantillans", "Sylvia_undata")
 FOLDS = 3
+DRAWS = 2000  # of the bootstrap
 FRAMES = Birdsong.windowing.frames
 TRAINING: dict[str, Any] = {"classes": SPECIES, "annotated": True, "width": 0.25, "holdout": 0, "quiet": True}
 Template = tuple[int, np.ndarray]  # its lowest bin, and its pixels (bins, FRAMES)
+Folds = dict[str, int]  # by group, which is a recording here
+Scans = list[tuple[Recording, list[detection.ScoredWindow]]]
 
 
 def spectrogram_of(recording: Recording) -> np.ndarray:
@@ -75,20 +80,79 @@ def scan(recording: Recording, templates: Sequence[Sequence[Template]]) -> Itera
         yield (start * step, (start + FRAMES) * step), best[:, start]
 
 
-def measure_templates(reader: Any) -> None:
-    segments = reader.data.segments
-    fold_of = dict(zip((each.path for each in segments), assign(segments, [1] * FOLDS, 0), strict=True))
-    assessed = []
+def counts_by_recording(scans: Scans, fold_of: Folds, sustain: float) -> list[detection.Counts]:
+    """As `fsconv evaluate` counts: each fold at the thresholds that are best on the other folds."""
+    sweeps = [
+        (fold_of[each.group], thresholds.sweep(scan, each, SPECIES, thresholds.THRESHOLDS, sustain))
+        for each, scan in scans
+    ]
+    counts = []
     for fold in range(FOLDS):
-        test = [each for each in reader.recordings if fold_of[each.sound.path] == fold]
-        train = [each for each in reader.recordings if fold_of[each.sound.path] != fold]
+        chosen = thresholds.choose(thresholds.add_sweeps([own for at, own in sweeps if at != fold]), SPECIES)
+        print(f"  thresholds of fold {fold + 1}: {list(chosen.values())}")
+        for own in (own for at, own in sweeps if at == fold):
+            counts.append({name: own[str(chosen[name])][name] for name in SPECIES})
+    return counts
+
+
+def report(title: str, counts: Sequence[detection.Counts]) -> None:
+    """Print each species' figures and those of all, with a bootstrap interval of F1 over the recordings."""
+    print(title)
+    draws = np.random.default_rng(0).integers(len(counts), size=(DRAWS, len(counts)))
+    for name in (*SPECIES, "all"):
+        rows = [each.get(name) or detection.overall(each) for each in counts]
+        table = np.array([[row[key] for key in rows[0]] for row in rows])
+        found, *redrawn = (
+            detection.figures(dict(zip(rows[0], sums, strict=True)))
+            for sums in (table.sum(0), *table[draws].sum(1))
+        )
+        low, high = np.percentile([each["f1"] or 0 for each in redrawn], [2.5, 97.5])
+        figures = ", ".join(f"{key} {value:.3g}" for key, value in found.items() if value is not None)
+        print(f"  {name}: {figures}; F1 from {low:.2f} to {high:.2f}")
+
+
+def folds_of(reader: Any) -> Folds:
+    segments = reader.data.segments
+    return dict(zip((each.group for each in segments), assign(segments, [1] * FOLDS, 0), strict=True))
+
+
+def measure_templates(reader: Any) -> None:
+    fold_of, plain, averaged = folds_of(reader), [], []
+    for fold in range(FOLDS):
+        train = [each for each in reader.recordings if fold_of[each.group] != fold]
         templates = [list(templates_of(train, name)) for name in SPECIES]
-        sweeps = [
-            thresholds.sweep(scan(each, templates), each, SPECIES, thresholds.THRESHOLDS) for each in test
-        ]
-        assessed.append({"fold": fold, "given": {}, "counts": thresholds.add_sweeps(sweeps)})
-    tables = reader.summarise(assessed)
-    print(*tables["detections"], *tables["extra"], sep="\n")
+        segments = [each for each in reader.data.segments if fold_of[each.group] != fold]
+        neighbours = reader.fit(Birdsong(), segments, None).neighbours
+        for each in (each for each in reader.recordings if fold_of[each.group] == fold):
+            windows = list(scan(each, templates))
+            plain.append((each, windows))
+            averaged.append((each, list(detection.smoothed(windows, [neighbours[name] for name in SPECIES]))))
+    report("cross-correlation", counts_by_recording(plain, fold_of, 1))
+    report("averaged", counts_by_recording(averaged, fold_of, 1))
+    report("averaged and sustained", counts_by_recording(averaged, fold_of, detection.SUSTAIN))
+
+
+def scans_of(model: Model, recordings: Sequence[Recording], **changes: Any) -> Scans:
+    """The model's scores, with those `changes` to its fit."""
+    scanner = model.scanner()
+    scanner.fit = replace(scanner.fit, **changes)
+    paths = [each.sound.path for each in recordings]
+    windows = (list(ScannedFile(scanner, path, model.stream(scanner.scan(path))).windows()) for path in paths)
+    return list(zip(recordings, windows, strict=True))
+
+
+def measure_network(reader: Any, labels: Path, work: Path) -> None:
+    """Train on the folds of `fsconv evaluate`. A fold whose model is in `work` is not trained again."""
+    fold_of, default, plain = folds_of(reader), [], []
+    for fold in range(FOLDS):
+        groups = [group for group in fold_of if fold_of[group] == fold]
+        if not (path := work / f"fold{fold + 1}.safetensors").exists():
+            training.train(labels, "birdsong", path, classes=SPECIES, annotated=True, test_groups=groups)
+        model, test = training.load_model(path), [each for each in reader.recordings if each.group in groups]
+        default += scans_of(model, test)
+        plain += scans_of(model, test, neighbours={})
+    report("network", counts_by_recording(default, fold_of, detection.SUSTAIN))
+    report("neither averaged nor sustained", counts_by_recording(plain, fold_of, 1))
 
 
 def rows_of(table: Path) -> list[dict[str, str]]:
@@ -133,17 +197,19 @@ def measure_review(reader: Any, work: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("templates", "review"))
+    parser.add_argument("what", choices=("network", "templates", "review"))
     parser.add_argument("data", type=Path, help="the folder that holds events.csv")
+    parser.add_argument("--work", type=Path, default=Path("build/detection"), help="keeps the models")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as work:
-        reader = read(
-            arguments.data / "events.csv", Birdsong(annotated=True), Run(classes=SPECIES), Path(work)
-        )
-        if arguments.what == "templates":
-            measure_templates(reader)
-        else:
-            measure_review(reader, Path(work))
+    labels, work = arguments.data / "events.csv", arguments.work
+    work.mkdir(parents=True, exist_ok=True)
+    reader = read(labels, Birdsong(annotated=True), Run(classes=SPECIES), work)
+    if arguments.what == "network":
+        measure_network(reader, labels, work)
+    elif arguments.what == "templates":
+        measure_templates(reader)
+    else:
+        measure_review(reader, work)
 
 
 if __name__ == "__main__":
