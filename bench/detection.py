@@ -1,10 +1,13 @@
-"""Detection of three species on NIPS4Bplus: the figures of docs/results-audio.md that no command gives.
+"""Detection of three species on NIPS4Bplus: the figures of docs/results-audio.md.
 
+    python bench/detection.py network DATA/birdsong-nips4b
     python bench/detection.py templates DATA/birdsong-nips4b
     python bench/detection.py review DATA/birdsong-nips4b
 
-`templates` measures spectrogram cross-correlation on the folds of `fsconv evaluate --folds 3`.
+`network` measures the preset's defaults on the folds of `fsconv evaluate --folds 3`, and adds intervals.
+`templates` measures spectrogram cross-correlation on those folds.
 `review` runs one round of the review loop, with the annotations in place of a listener.
+Models that are in --work already are not trained again.
 """
 
 import argparse
@@ -20,7 +23,7 @@ from scipy import ndimage, signal
 from fsconv import training
 from fsconv.data.table import write_table
 from fsconv.fields.sound import detection, thresholds
-from fsconv.fields.sound.preset import Birdsong
+from fsconv.fields.sound.preset import THRESHOLD, Birdsong
 from fsconv.fields.sound.scanner import ScannedFile
 from fsconv.fields.sound.spectrogram import BIRDSONG, Image
 from fsconv.fields.sound.survey import Recording
@@ -34,7 +37,15 @@ SPECIES = ("Lullula_arborea", "Sylvia_cantillans", "Sylvia_undata")
 FOLDS = 3
 DRAWS = 2000  # of the bootstrap
 FRAMES = Birdsong.windowing.frames
-TRAINING: dict[str, Any] = {"classes": SPECIES, "annotated": True, "width": 0.25, "holdout": 0, "quiet": True}
+SMALL: dict[str, Any] = {
+    "classes": SPECIES,
+    "annotated": True,
+    "width": 0.25,
+    "band": (0, 10000),
+    "holdout": 0,
+    "quiet": True,
+}
+ROUND = ("first", "reviewed", "unreviewed")  # the last two are trained on from the first
 Template = tuple[int, np.ndarray]  # its lowest bin, and its pixels (bins, FRAMES)
 Folds = dict[str, int]  # by group, which is a recording here
 Scans = list[tuple[Recording, list[detection.ScoredWindow]]]
@@ -95,16 +106,20 @@ def counts_by_recording(scans: Scans, fold_of: Folds, sustain: float) -> list[de
     return counts
 
 
+def resamples(recordings: int) -> np.ndarray:
+    """The bootstrap's indices (DRAWS, recordings)."""
+    return np.random.default_rng(0).integers(recordings, size=(DRAWS, recordings))
+
+
 def report(title: str, counts: Sequence[detection.Counts]) -> None:
     """Print each species' figures and those of all, with a bootstrap interval of F1 over the recordings."""
     print(title)
-    draws = np.random.default_rng(0).integers(len(counts), size=(DRAWS, len(counts)))
     for name in (*SPECIES, "all"):
         rows = [each.get(name) or detection.overall(each) for each in counts]
         table = np.array([[row[key] for key in rows[0]] for row in rows])
         found, *redrawn = (
             detection.figures(dict(zip(rows[0], sums, strict=True)))
-            for sums in (table.sum(0), *table[draws].sum(1))
+            for sums in (table.sum(0), *table[resamples(len(counts))].sum(1))
         )
         low, high = np.percentile([each["f1"] or 0 for each in redrawn], [2.5, 97.5])
         figures = ", ".join(f"{key} {value:.3g}" for key, value in found.items() if value is not None)
@@ -160,39 +175,54 @@ def rows_of(table: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def measure_review(reader: Any, work: Path) -> None:
-    """A third of the files is marked, a third is searched and reviewed, and the last third is the test."""
-    by_path = {each.sound.path.absolute(): each for each in reader.recordings}
-    segments = reader.data.segments
-    part_of = dict(
-        zip((each.path.absolute() for each in segments), assign(segments, [1] * 3, 0), strict=True)
-    )
-    marked, field, test = ([path for path in by_path if part_of[path] == part] for part in range(3))
-    marks = ((path, c) for path in marked for c in [*by_path[path].calls, *by_path[path].unselected])
+def write_verdicts(table: Path, recordings: Sequence[Recording], out: Path) -> None:
+    """Mark a review as a listener would, who also corrects the label of another of the species."""
+    by_path = {each.sound.path.absolute(): each for each in recordings}
+    rows = rows_of(table)
+    for row in rows:
+        span, recording = np.array([[float(row["start"]), float(row["end"])]]), by_path[Path(row["path"])]
+        heard = [name for name in (row["label"], *SPECIES) if recording.judge(span, name)[0][0]]
+        row |= {"verdict": "right", "label": heard[0]} if heard else {"verdict": "wrong"}
+    write_table(out, list(rows[0]), (row.values() for row in rows))
+    print(f"reviewed {len(rows)} events, {sum(row['verdict'] == 'wrong' for row in rows)} of them wrong")
+
+
+def review_round(marked: Sequence[Recording], field: Sequence[Recording], work: Path) -> None:
+    """Write the models of `ROUND` into `work`."""
+    marks = ((each.sound.path.absolute(), c) for each in marked for c in [*each.calls, *each.unselected])
     rows = sorted((str(path), call.label, call.start, call.end) for path, call in marks)
     write_table(labels := work / "labels.csv", ("path", "label", "start", "end"), rows)
+    first, reviewed, unreviewed = (work / name for name in ROUND)
+    training.train(labels, "birdsong", first, **SMALL)
+    paths = [each.sound.path for each in field]
+    training.predict(first, paths, work / "field.csv", clips=work / "clips", quiet=True)
+    write_verdicts(work / "clips/review.csv", field, work / "marked.csv")
+    training.train([labels, work / "marked.csv"], "birdsong", reviewed, init=first, **SMALL)
+    training.train(labels, "birdsong", unreviewed, init=first, **SMALL)
 
-    training.train(labels, "birdsong", work / "first", **TRAINING)
-    training.predict(work / "first", field, work / "field.csv", clips=work / "clips", quiet=True)
-    review = rows_of(work / "clips/review.csv")
-    for row in review:
-        span = np.array([[float(row["start"]), float(row["end"])]])
-        on_call, _ = by_path[Path(row["path"])].judge(span, row["label"])
-        row["verdict"] = "right" if on_call[0] else "wrong"
-    write_table(work / "marked.csv", list(review[0]), (row.values() for row in review))
-    print(f"reviewed {len(review)} events, {sum(row['verdict'] == 'wrong' for row in review)} of them wrong")
-    further = {**TRAINING, "init": work / "first"}
-    training.train([labels, work / "marked.csv"], "birdsong", work / "reviewed", **further)
-    training.train(labels, "birdsong", work / "only longer", **further)
 
-    for name in ("first", "reviewed", "only longer"):
-        training.predict(work / name, test, work / "test.csv", quiet=True)
-        events: dict[Path, list[detection.Event]] = {path: [] for path in test}
-        for row in rows_of(work / "test.csv"):
-            event = detection.Event(float(row["start"]), float(row["end"]), row["label"], float(row["score"]))
-            events[Path(row["path"])].append(event)
-        counts = detection.add_counts(detection.count_events(events[p], by_path[p], SPECIES) for p in test)
-        print(name, detection.figures(detection.overall(counts)))
+def measure_review(reader: Any, work: Path) -> None:
+    """A fold is marked, the next is searched and reviewed, and the third is the test; each in turn."""
+    fold_of = folds_of(reader)
+    folds = [[each for each in reader.recordings if fold_of[each.group] == at] for at in range(FOLDS)]
+    counts: dict[str, list[detection.Counts]] = {name: [] for name in ROUND}
+    for turn in range(FOLDS):
+        marked, field, test = folds[turn:] + folds[:turn]
+        folder = work / f"review{turn + 1}"
+        if not (folder / ROUND[-1]).exists():
+            folder.mkdir(exist_ok=True)
+            review_round(marked, field, folder)
+        for name in ROUND:
+            for recording, windows in scans_of(training.load_model(folder / name), test):
+                events = detection.merge_windows(windows, SPECIES, THRESHOLD, detection.SUSTAIN)
+                counts[name].append(detection.count_events(events, recording, SPECIES))
+    false = {name: np.array([detection.overall(each)["false"] for each in counts[name]]) for name in ROUND}
+    for name in ROUND:
+        report(name, counts[name])
+        if name != "reviewed":
+            cut = false[name] - false["reviewed"]
+            low, high = np.percentile(cut[resamples(len(cut))].sum(1), [2.5, 97.5])
+            print(f"  the reviewed model has {cut.sum()} fewer false events ({low:.0f} to {high:.0f})")
 
 
 def main() -> None:

@@ -149,6 +149,23 @@ def test_wrong_rows_never_become_calls_however_the_table_is_saved(marked, tmp_pa
         read_survey([marked, table])
 
 
+def test_a_review_of_a_moved_file_never_lands_on_another_of_its_name(marked, tmp_path):
+    sound = write_sound(tmp_path / "field/site0.wav", ["falling"] * 3, 30)
+    write_review(tmp_path, [(sound, [Event(1.2, 1.8, "rising", 0.9)])], BIRDSONG)
+    mark(table := tmp_path / "review.csv", lambda row: "0.0")  # as pandas saves a column with gaps
+    moved = sound.parent.rename(tmp_path / "moved")
+    assert read_survey([marked, moved, table]).recordings[moved / "site0.wav"].rejected
+    with pytest.raises(InputError, match="is another recording"):
+        read_survey([marked, table])
+
+
+def test_the_pauses_of_a_right_event_are_not_learnt_as_calls(marked, tmp_path):
+    table = reviewed(tmp_path, ("right", "rising", 0, 3))
+    segments = read([marked, table], Birdsong(annotated=True), Run(), tmp_path).data.segments
+    (starts,) = (each.info.starts for each in segments if each.path.name == "night.wav")
+    assert len(starts) >= 6 and all(0.03 < start * 0.008 % 1 < 0.6 for start in starts)
+
+
 def test_a_review_adds_to_class_folders(tmp_path):
     write_sound(tmp_path / "data/owl/a.wav", ["rising"], 0)
     table = reviewed(tmp_path, ("wrong", "owl", 2.2, 2.8))

@@ -3,8 +3,10 @@
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,37 +23,43 @@ from fsconv.fields.sound.annotations import blame
 from fsconv.fields.sound.detection import Event
 from fsconv.fields.sound.sound import Sound
 from fsconv.fields.sound.spectrogram import STEPS_PER_DB, Image, Spectrogram
-from fsconv.fields.sound.survey import Call, Survey
+from fsconv.fields.sound.survey import Call, Recording, Survey
 
 COLUMNS = ("verdict", "label", "path", "start", "end")  # those that `train` reads
 VERDICTS = {
-    **dict.fromkeys(("right", "correct", "yes", "y", "true", "1"), True),
-    **dict.fromkeys(("wrong", "incorrect", "no", "n", "false", "0"), False),
+    **dict.fromkeys(("right", "correct", "yes", "y", "true", "1", "1.0"), True),
+    **dict.fromkeys(("wrong", "incorrect", "no", "n", "false", "0", "0.0"), False),
     "unsure": None,
 }
 LONGEST_CLIP = 1280  # frames, 10 s of bird song; a longer event is judged in parts
 CONTEXT = 64  # frames on each side of an event
 PEAK = 0.9  # of a clip's samples: most birds are too faint to judge as they were recorded
 DARKEST_DB = 30  # above the noise, in a picture
+CHECKED_BYTES = 2**16
 
 
 def write_review(folder: Path, found: Sequence[tuple[Path, Sequence[Event]]], heard_as: Spectrogram) -> None:
     """Write a clip and a picture of each file's events, and their table with an empty `verdict`."""
     rows: list[Sequence[object]] = []
     for path, events in progress(found, "clips", unit="file"):
-        image = Image(Sound.open(path), heard_as)
-        for event in _in_parts(events, LONGEST_CLIP * image.spectrogram.frame_seconds):
+        image, checksum = Image(Sound.open(path), heard_as), _checksum(path)
+        step = image.spectrogram.frame_seconds
+        for event in _in_parts(events, LONGEST_CLIP * step):
             label = re.sub(r"\W+", "_", event.label)[:40]
             clip, picture = (f"{len(rows) + 1:05}_{label}{ending}" for ending in (".wav", ".png"))
-            step = image.spectrogram.frame_seconds
             first = max(0, round(event.start / step) - CONTEXT)
             stop = min(image.frames, round(event.end / step) + CONTEXT)
             _write_sound(folder / clip, image, first * step, stop * step)
             _draw(folder / picture, image, first, stop, event)
-            rows.append(
-                (clip, picture, event.score, "", event.label, path.absolute(), event.start, event.end)
-            )
-    write_table(folder / REVIEW_TABLE, ("clip", "picture", "score", *COLUMNS), rows)
+            verdict_columns = "", event.label, path.absolute(), event.start, event.end
+            rows.append((clip, picture, event.score, *verdict_columns, checksum))
+    write_table(folder / REVIEW_TABLE, ("clip", "picture", "score", *COLUMNS, "checksum"), rows)
+
+
+def _checksum(path: Path) -> str:
+    """Of the middle of a file. The letters in front keep a spreadsheet from taking it for a number."""
+    middle = np.fromfile(path, np.uint8, CHECKED_BYTES, offset=path.stat().st_size // 2)
+    return f"crc{zlib.crc32(middle.tobytes()):08x}"
 
 
 def _in_parts(events: Sequence[Event], longest: float) -> Iterator[Event]:
@@ -97,9 +105,18 @@ def read_review(path: Path, survey: Survey) -> None:
     verdicts = list(map(_verdict, rows))
     if verdicts.count(None) == len(rows):
         raise InputError("no row is marked; write right or wrong in the column verdict", path)
+
+    @cache
+    def recording_of(written: str, checksum: str) -> Recording:
+        """Recorders at all sites write the same names, so a file that has moved must prove to be the one."""
+        found = survey.locator.named(written, path)
+        if checksum and found != Path(written) and checksum != _checksum(found):
+            raise InputError(f"{written} is gone, and {found} is another recording; correct the column path")
+        return survey.recording(found)
+
     for row, verdict in zip(rows, verdicts, strict=True):
         with blame(path, row.line):
-            recording = survey.recording(survey.locator.named(unguarded(row["path"]), path))
+            recording = recording_of(unguarded(row["path"]), row.get("checksum"))
             label = unguarded(row["label"] if verdict else row.get("label"))
             call = Call(label, row.number("start"), row.number("end"), columns=row.cells, detected=True)
             recording.check_times(call)

@@ -132,7 +132,9 @@ class Cutter:
                 yield array, Cut([starts[at] for at in kept], self.jitter, call, labels)
 
     def _starts(self, call: Call, array: np.ndarray) -> list[int]:
-        return sliding(array.shape[1], self.window) if call.timed else picked(array, self.windowing)
+        """A detected event also spans pauses and overhangs its calls, so its times are no marks."""
+        is_marked = call.timed and not call.detected
+        return sliding(array.shape[1], self.window) if is_marked else picked(array, self.windowing)
 
     def _classes(self, start: int) -> tuple[frozenset[str], frozenset[str]]:
         """The classes that the window at `start` holds however it is jittered, and those that it may."""
