@@ -58,10 +58,8 @@ class Wav:
         stored = np.fromfile(
             path, np.uint8, (stop - start) * frame_bytes, offset=self.data_start + start * frame_bytes
         )
-        with soundfile.SoundFile(
-            io.BytesIO(stored.tobytes()), "r", 1, channels, subtype, "LITTLE", "RAW"
-        ) as file:
-            return file.read(dtype="float32", always_2d=True)
+        raw = {"samplerate": 1, "channels": channels, "subtype": subtype, "endian": "LITTLE", "format": "RAW"}
+        return soundfile.read(io.BytesIO(stored.tobytes()), dtype="float32", always_2d=True, **raw)[0]
 
 
 def _chunks(file: BinaryIO, position: int) -> list[Chunk]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fsconv.fields.sound.preset import Windowing
 from fsconv.fields.sound.spectrogram import BLOCK, STEPS_PER_DB, Image
-from fsconv.fields.sound.survey import Call, Recording, joined
+from fsconv.fields.sound.survey import Call, Recording, joined, touching
 
 T = TypeVar("T")
 PIECE = 50 * BLOCK  # a longer stretch becomes several segments, so memory stays flat: 7 min of bird song
@@ -82,7 +82,7 @@ class Cutter:
         self.image, self.windowing, self.window = image, windowing, windowing.frames
         self.calls = sorted(recording.calls, key=lambda call: (call.start, call.end, call.label))
         self.spans = np.array([self._span(call) for call in self.calls], int).reshape(-1, 2)
-        self.unusable = [self._span(call) for call in recording.unusable]
+        self.marked = np.array([*self.spans, *map(self._span, recording.unusable)]).reshape(-1, 2)
         self.rejected = sorted({self._span(call) for call in recording.rejected})
         self.latest = np.maximum.accumulate(self.spans[:, 1])  # end of any call so far
         self.jitter = self.window // 8  # for detection, where a window's labels must hold wherever it moves
@@ -158,11 +158,8 @@ class Cutter:
     def _free_starts(self, start: int, stop: int) -> np.ndarray:
         """The first frames of the windows in start..stop that touch no mark, even when jittered."""
         starts = start + np.array(sliding(stop - start, self.window))
-        free = np.ones(len(starts), bool)
-        for begin, end in [*self.spans, *self.unusable]:
-            first, last = np.searchsorted(starts, [begin - self.window - self.jitter + 1, end + self.jitter])
-            free[first:last] = False
-        return starts[free]
+        reach = np.column_stack([starts - self.jitter + 1, starts + self.window + self.jitter - 1])
+        return starts[~touching(reach, self.marked)]
 
     def background(self, blocks: int, count: int) -> Iterator[tuple[np.ndarray, Cut]]:
         """About `count` of the free windows, from at most `blocks` blocks spread over the recording.
