@@ -46,6 +46,14 @@ FSCONV_INLINE Vec add_pair_products(Vec sums, const float* one, const float* man
   return sums;
 }
 
+// Makes each float of `pairs` a pair, with the float at the same place in `partners`. All must have come from
+// bfloat16, so that their lower halves are zero. A float that gets no partner is thus paired with zero.
+void add_partners(float* __restrict pairs, const float* __restrict partners, Index count) {
+  for (Index i = 0; i < count; ++i) {
+    reinterpret_cast<Pair*>(pairs)[i] |= reinterpret_cast<const Pair*>(partners)[i] >> 16;
+  }
+}
+
 // Turns rows 2i and 2i + 1 into row i of pairs, in place. The floats must have come from bfloat16, so that
 // their lower halves are zero, and `width` must be a whole number of vectors.
 void interleave_rows_as_pairs(float* rows, Index count, Index width) {

@@ -33,6 +33,7 @@
 #include "live_taps.h"
 #include "panel_cache.h"
 #include "pool.h"
+#include "prefetch.h"
 #include "runtime.h"
 #include "staging.h"
 
@@ -58,7 +59,7 @@ class GemmForward {
     pack_weights();
     sort_taps_by_phase();
     for_each_chunk(
-        problem_.x, problem_.out, layout_.x_strides, is_paired_, threads_,
+        problem_.x, problem_.out, layout_.x_strides, is_paired_ ? Pairs::channels : Pairs::none, threads_,
         [&](const Box& chunk) { return field_.inputs_of(before_pooling(chunk, problem_.pool)); },
         [&](const Box& chunk, const View& x) { run_chunk(chunk, x); });
   }
@@ -83,6 +84,7 @@ class GemmForward {
     TilePixels strip[kMaxStripTiles];
     int strip_size, strip_capacity;
     KBlock *k_blocks, *k_blocks_end;
+    Prefetcher inputs;
   };
 
   AxisTaps axis_taps(const Geometry& geometry, int axis) const {
@@ -143,7 +145,7 @@ class GemmForward {
     const Index pixels = volume(chunk) * window_cells;
     const Index channels = layout_.panels() * layout_.block_n;
     const Index wanted_tasks = tasks_for(threads_, 8);
-    Index task_channels = std::min<Index>(kMaxTaskChannels, channels);
+    Index task_channels = std::min(layout_.task_channels(kMaxTaskChannels), channels);
     Index slab_pixels = std::min<Index>({kMaxSlabPixels, kMaxSlabFloats / task_channels, pixels});
     auto tasks = [&] { return ceil_div(pixels, slab_pixels) * ceil_div(channels, task_channels); };
     while (tasks() < wanted_tasks && task_channels >= 4 * layout_.width) task_channels /= 2;
@@ -192,9 +194,19 @@ class GemmForward {
     }
   }
 
+  // The tiles go through a slab in the order of its pixels, and this fetches their inputs at twice that pace.
+  Prefetcher input_fetcher(const Task& task) const {
+    View inputs = crop(task.x, field_.inputs_of(task.slab)).slice(kGroup, task.matrices);
+    if (is_paired_) inputs.size[kChannel] /= 2;
+    const Index calls = ceil_div(volume(task.slab), tile_rows_) * (task.k_blocks_end - task.k_blocks);
+    return Prefetcher(inputs, ceil_div(calls, 2));
+  }
+
   // Visits the regions of a slab. Each is the product of one segment of each axis.
   void compute_slab(Task& task, ThreadScratch& scratch) const {
     make_k_blocks(task, scratch);
+    // The other kernels do too little with an input to hide its fetch.
+    if (broadcasts_a(layout_.kernel)) task.inputs = input_fetcher(task);
 
     // A strip spans at most kMaxStripTiles regions, so their lists of live taps can take turns in a ring.
     constexpr Index kRingSize = kMaxStripTiles + 1;
@@ -280,6 +292,7 @@ class GemmForward {
     for (const KBlock* block = task.k_blocks; block != task.k_blocks_end; ++block) {
       for (int i = 0; i < task.strip_size; ++i) {
         const TilePixels& tile = task.strip[i];
+        task.inputs.advance();
         block->micro_kernels[tile.count - 1](tile, *block);
       }
     }
@@ -319,7 +332,8 @@ class GemmForward {
           block.weights = panel(panel_index) + steps.begin * layout.panel_k_stride;
           block.bias = index == 0 ? panel_bias(panel_index) : nullptr;
           block.out = out + (n_block - task.n_blocks.begin) * layout.block_n * task.out.stride[kChannel];
-          block.micro_kernels = forward_micro_kernels(layout.kernel, layout.columns_of(n_block));
+          block.micro_kernels =
+              gemm_micro_kernels<GemmForwardTile>(layout.kernel, layout.columns_of(n_block));
           *task.k_blocks_end++ = block;
         }
       }

@@ -99,6 +99,10 @@ struct GemmLayout {
     return {static_cast<Index>(kernel), kLanes, width, matrices, transposed, cover};
   }
 
+  // The most output channels for one task. In gemm_grouped they also divide the input, which comes from
+  // memory fastest in whole pixels, and their weights are few.
+  Index task_channels(Index usual) const { return kernel == Kernel::gemm_grouped ? 512 : usual; }
+
   Range n_range(Range blocks) const { return {blocks.begin * block_n, std::min(n, blocks.end * block_n)}; }
 
   // The columns of a tile; the last block of a matrix may need fewer than the others.

@@ -85,16 +85,6 @@ struct GemmForwardTile {
   }
 };
 
-// The result is an array, indexed by rows - 1.
-const auto* forward_micro_kernels(Kernel kernel, int columns) {
-  if constexpr (kBf16DotBuilt) {
-    if (kernel == Kernel::gemm_bf16) {
-      return MicroKernelTable<GemmForwardTile, Kernel::gemm_bf16>::with_columns(columns);
-    }
-  }
-  return float32_gemm_micro_kernels<GemmForwardTile>(kernel, columns);
-}
-
 // The pixels of a slab at which one tap is live, as four nested loops, the innermost first.
 struct TapPixels {
   struct Loop {

@@ -3,6 +3,8 @@
 // The gradient is summed in the layout of packed weights (see gemm_layout.h), and the sum runs over pixels.
 // Each tap sums over its own box of pixels, those at which it is live.
 //
+// gemm_bf16 sums over two images at once. It stages the input and the gradient as pairs of images.
+//
 // The loop nest, with what each loop keeps close and where:
 //
 //   for each chunk of the output's gradient   L3: its inputs, if they are staged    for_each_chunk
@@ -41,16 +43,17 @@ class GemmWeightGrad {
         field_(geometry, problem.x, false),
         layout_(problem.weight_out, choice),
         tile_rows_(choice.rows),
-        threads_(
-            threads_for(layout_.vector_operations(problem.grad.pixels() + kPackingCostInPixels), threads)),
-        slab_pixels_(layout_.x_strides.pixel >= 256 ? 256 : 512),
+        pairs_(choice.kernel == Kernel::gemm_bf16 ? Pairs::images : Pairs::none),
+        grad_(pairs_ == Pairs::images ? first_images(problem.grad) : problem.grad),
+        threads_(threads_for(layout_.vector_operations(grad_.pixels() + kPackingCostInPixels), threads)),
+        slab_pixels_(slab_pixels_for(layout_)),
         scratch_(threads_) {
     // Dividing the panels makes each task read the whole input, and split-K gives each its own partial sums.
     // So the panels are divided down to kTaskChannels, then the pixels, and then the panels again.
     const Index wanted_tasks = tasks_for(threads_, 4);
     const Index panels = layout_.panels();
-    const Index min_panel_parts = ceil_div(panels * layout_.width, kTaskChannels);
-    const Index full_slabs = problem.grad.pixels() / slab_pixels_;
+    const Index min_panel_parts = ceil_div(panels * layout_.width, layout_.task_channels(kTaskChannels));
+    const Index full_slabs = grad_.pixels() / slab_pixels_;
     splits_ = std::clamp<Index>(full_slabs, 1, ceil_div(wanted_tasks, min_panel_parts));
     if (splits_ > threads_) splits_ -= splits_ % threads_;
     panel_parts_ = std::min(panels, std::max(min_panel_parts, ceil_div(wanted_tasks, splits_)));
@@ -62,11 +65,11 @@ class GemmWeightGrad {
     // Pixels that lie a multiple of 2 kB apart fall into too few cache sets. For a wide layer, a copy with
     // one more cache line in each pixel is cheaper than the misses.
     PixelStrides strides = layout_.x_strides;
-    if (strides.pixel % 512 == 0 && layout_.kernel == Kernel::gemm && layout_.n >= 128) strides.pixel += 16;
+    if (strides.pixel % 512 == 0 && broadcasts_a(layout_.kernel) && layout_.n >= 128) strides.pixel += 16;
 
     bool is_first_chunk = true;
     for_each_chunk(
-        problem_.x, problem_.grad, strides, false, threads_,
+        problem_.x, grad_, strides, pairs_, threads_,
         [&](const Box& chunk) { return field_.inputs_of(chunk); },
         [&](const Box& chunk, const View& x) {
           run_chunk(chunk, x, is_first_chunk);
@@ -83,8 +86,14 @@ class GemmWeightGrad {
   static constexpr Index kStripTiles = 8;
 
   struct ThreadScratch {
-    Scratch grad, tap_pixels;
+    Scratch grad, partners, tap_pixels;
   };
+
+  // A slab bounds the length of a float32 sum, and the input that must stay in L2.
+  static Index slab_pixels_for(const GemmLayout& layout) {
+    if (layout.x_strides.pixel < 256) return 512;
+    return layout.kernel == Kernel::gemm_grouped ? 128 : 256;  // which also packs that many gradients
+  }
 
   float* sums(Index split, Index panel) const {
     return sums_ + (split * layout_.panels() + panel) * layout_.panel_size();
@@ -123,6 +132,12 @@ class GemmWeightGrad {
     for (Index panel = panels.begin; panel < panels.end; ++panel) {
       pack_grad(grad, panel, packed_grad(panel));
       add_rows(packed_grad(panel), volume(slab), width, bias_sums(split, panel));
+      if (pairs_ == Pairs::none) continue;
+      const View partners = partners_of(problem_.grad, slab);
+      float* const packed_partners = scratch.partners.uninitialized(floats_per_panel);
+      pack_grad(partners, panel, packed_partners);
+      add_rows(packed_partners, partners.pixels(), width, bias_sums(split, panel));
+      add_partners(packed_grad(panel), packed_partners, partners.pixels() * width);
     }
 
     TapPixels* const pixels = scratch.tap_pixels.uninitialized<TapPixels>(layout.taps);
@@ -132,13 +147,17 @@ class GemmWeightGrad {
     const Index tiles = ceil_div(layout.k_steps, tile_rows_);
     const Index calls = tiles * panels.size() * layout.taps;
     Prefetcher next_grad(covered_at_least(crop(problem_.grad, next_slab), panels), calls);
+    Prefetcher next_partners;
+    if (pairs_ == Pairs::images) {
+      next_partners = Prefetcher(covered_at_least(partners_of(problem_.grad, next_slab), panels), calls);
+    }
     Prefetcher next_x(crop(x, field_.new_inputs(next_slab)), calls);
     for (Index first_tile = 0; first_tile < tiles; first_tile += kStripTiles) {
       const Index strip_end = std::min(tiles, first_tile + kStripTiles);
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
         const Index n_block = panel % layout.n_blocks;
         const auto* micro_kernels =
-            float32_gemm_micro_kernels<GemmWeightGradTile>(layout.kernel, layout.columns_of(n_block));
+            gemm_micro_kernels<GemmWeightGradTile>(layout.kernel, layout.columns_of(n_block));
         const float* panel_x = x.floats() + layout.x_offset(panel / layout.n_blocks, n_block);
         for (Index tile = first_tile; tile < strip_end; ++tile) {
           const Range steps = even_part(layout.k_steps, tiles, tile);
@@ -146,6 +165,7 @@ class GemmWeightGrad {
           float* out = sums(split, panel) + steps.begin * width;
           for (Index t = 0; t < layout.taps; ++t, out += layout.panel_tap_stride) {
             next_grad.advance();
+            next_partners.advance();
             next_x.advance();
             if (pixels[t].empty()) continue;
             micro_kernels[steps.size() - 1](pixels[t], tile_x, layout.x_k_stride, packed_grad(panel), out,
@@ -212,8 +232,10 @@ class GemmWeightGrad {
   const ReceptiveField field_;
   const GemmLayout layout_;
   const int tile_rows_;
+  const Pairs pairs_;
+  const View grad_;  // what is cut into chunks and slabs
   const int threads_;
-  const Index slab_pixels_;  // bounds the length of a float32 sum, and the input that must stay in L2
+  const Index slab_pixels_;
   std::vector<ThreadScratch> scratch_;
   Index splits_, panel_parts_;
   Scratch sum_memory_;

@@ -9,7 +9,7 @@
 //
 //   kernel            pass                 rows                       columns
 //   gemm, gemm_bf16   convolution          pixels                     vectors of output channels
-//   gemm              weight gradient      input channels             vectors of output channels
+//   gemm, gemm_bf16   weight gradient      input channels             vectors of output channels
 //   gemm_grouped      convolution          pixels                     vectors of groups
 //   gemm_grouped      weight gradient      input channels             vectors of groups
 //   gemm_dot          convolution          pixels                     one output channel
@@ -131,23 +131,32 @@ Kernel choose_float32_gemm(const View& weight, const Options& options) {
   return is_forced ? *options.forced : cheapest_gemm(weight).kernel;
 }
 
+// A convolution multiplies pairs of channels, and a weight gradient pairs of images.
 bool can_run_bf16(const Convolution& problem) {
   return problem.x.dtype == Dtype::bf16 && problem.weight.dtype == Dtype::bf16 &&
          problem.x.size[kChannel] % 2 == 0 && has_bf16_dot();
 }
 
-KernelChoice choose_gemm(const Convolution& problem, const Options& options) {
-  const View weight = problem.out_by_in();
+bool can_run_bf16(const WeightGradient& problem) {
+  return problem.x.dtype == Dtype::bf16 && problem.grad.dtype == Dtype::bf16 && problem.x.size[kBatch] > 1 &&
+         has_bf16_dot();
+}
+
+KernelChoice choose_gemm(const View& weight, bool allows_bf16, const Options& options) {
   Kernel kernel = choose_float32_gemm(weight, options);
   const bool wants_bf16 =
       options.forced == Kernel::gemm_bf16 || (kernel == Kernel::gemm && options.forced != Kernel::gemm);
-  if (wants_bf16 && can_run_bf16(problem)) kernel = Kernel::gemm_bf16;
+  if (wants_bf16 && allows_bf16) kernel = Kernel::gemm_bf16;
   return with_gemm_tile(kernel, weight);
+}
+
+KernelChoice choose_gemm(const Convolution& problem, const Options& options) {
+  return choose_gemm(problem.out_by_in(), can_run_bf16(problem), options);
 }
 
 KernelChoice choose_gemm(const WeightGradient& problem, const Options& options) {
   const View& weight = problem.weight_out;
-  KernelChoice choice = with_gemm_tile(choose_float32_gemm(weight, options), weight);
+  KernelChoice choice = choose_gemm(weight, can_run_bf16(problem), options);
   choice.rows = balanced_size(gemm_k_steps(choice.kernel, weight), choice.rows);
   return choice;
 }

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "boxes.h"
 #include "copy.h"
+#include "dot_bf16.h"
 #include "runtime.h"
 #include "simd.h"
 
@@ -78,11 +80,47 @@ void pack_bias(float* packed, Index count, const View& bias) {
   if (bias) copy(contiguous(packed, bias), bias);
 }
 
+// What the two bfloat16 values are that share the room of one float in a staged copy.
+enum class Pairs {
+  none,      // the copy is float32
+  channels,  // two neighbouring channels
+  images,    // the same item of two images: one from the first half of the batch, and its partner
+};
+
+// With an odd batch, the last of these has no partner.
+View first_images(const View& maps) { return maps.slice(kBatch, {0, ceil_div(maps.size[kBatch], 2)}); }
+
+// The partners of a box of the first images.
+View partners_of(const View& maps, Box box) {
+  const Index half = ceil_div(maps.size[kBatch], 2);
+  box[0] = overlap({box[0].begin + half, box[0].end + half}, {0, maps.size[kBatch]});
+  return crop(maps, box);
+}
+
+// Copies a box of `x` to `data`, where its pixels follow one another.
+void stage_box(float* data, const View& x, const Box& box, PixelStrides strides, Pairs pairs,
+               Scratch& scratch) {
+  const View source = crop(x, box);
+  View target = channels_last(data, source, strides);
+  if (pairs == Pairs::channels) {
+    target = channels_last(data, source, {2 * strides.group, 1, 2 * strides.pixel});
+    target.dtype = Dtype::bf16;
+  }
+  copy(target, source);
+  if (pairs == Pairs::images) {
+    const View partners = partners_of(x, box);
+    const Index floats = partners.pixels() * strides.pixel;
+    const View staged = channels_last(scratch.uninitialized(floats), partners, strides);
+    copy(staged, partners);
+    add_partners(data, staged.floats(), floats);
+  }
+}
+
 // Cuts `out` into chunks and calls work(chunk, x) for each, where x has these strides. inputs_of(chunk) is
 // the box of x that a chunk reads, and only that much is staged, so that it stays in the shared cache.
-// With `as_bf16_pairs` the copy stays bfloat16, and the strides count a pair of channels as one float.
+// The strides count a pair as one float.
 template <class InputsOf, class Work>
-void for_each_chunk(const View& x, const View& out, PixelStrides strides, bool as_bf16_pairs, int threads,
+void for_each_chunk(const View& x, const View& out, PixelStrides strides, Pairs pairs, int threads,
                     InputsOf inputs_of, Work work) {
   constexpr double kFloatsPerThread = 1 << 19;
   constexpr Index kFloatsPerCopyTask = 1 << 15, kMinPixelsPerCopyTask = 256;
@@ -90,6 +128,7 @@ void for_each_chunk(const View& x, const View& out, PixelStrides strides, bool a
 
   // Neighbouring chunks read some of the same inputs, and many with a tall shape. So chunks grow until at
   // most a quarter of the input is staged twice.
+  const Index input_pixels = out.size[kBatch] * x.area();
   Index chunk_pixels = 1 + kFloatsPerThread * threads / strides.pixel * out.area() / x.area();
   Index most_inputs;
   while (true) {
@@ -101,12 +140,13 @@ void for_each_chunk(const View& x, const View& out, PixelStrides strides, bool a
       most_inputs = std::max(most_inputs, inputs);
       all_inputs += inputs;
     }
-    if (all_inputs <= x.pixels() * 5 / 4) break;
+    if (all_inputs <= input_pixels * 5 / 4) break;
     chunk_pixels *= 2;
   }
 
   Scratch scratch;
-  const Index channels_per_float = as_bf16_pairs ? 2 : 1;
+  std::vector<Scratch> thread_scratch(threads);
+  const Index channels_per_float = pairs == Pairs::channels ? 2 : 1;
   const bool is_padded = strides.pixel * channels_per_float != x.size[kGroup] * x.size[kChannel];
   const Index floats = most_inputs * strides.pixel;
   float* const data = is_padded ? scratch.zeros(floats) : scratch.uninitialized(floats);
@@ -114,22 +154,17 @@ void for_each_chunk(const View& x, const View& out, PixelStrides strides, bool a
   const BoxPartition chunks(out, chunk_pixels);
   for (Index chunk = 0; chunk < chunks.count(); ++chunk) {
     const Box box = inputs_of(chunks[chunk]);
-    const View source = crop(x, box);
-    View staged = channels_last(data, source, strides);
-    if (volume(box) > 0) {
-      View target = staged;
-      if (as_bf16_pairs) {
-        target = channels_last(data, source, {2 * strides.group, 1, 2 * strides.pixel});
-        target.dtype = Dtype::bf16;
-      }
-      const Index task_pixels = std::max(kMinPixelsPerCopyTask, kFloatsPerCopyTask / strides.pixel);
-      const BoxPartition parts(source, task_pixels, threads);
-      parallel_for(parts.count(), threads,
-                   [&](Index i, int) { copy(crop(target, parts[i]), crop(source, parts[i])); });
-    }
     // Move the origin, so that the copy is indexed with the coordinates of the whole input.
+    View staged = channels_last(data, crop(x, box), strides);
     staged.data = data - staged.offset(box[0].begin, box[1].begin, box[2].begin, box[3].begin);
     staged.size = x.size;
+    if (volume(box) > 0) {
+      const Index task_pixels = std::max(kMinPixelsPerCopyTask, kFloatsPerCopyTask / strides.pixel);
+      const BoxPartition parts(box, task_pixels, threads);
+      parallel_for(parts.count(), threads, [&](Index i, int thread) {
+        stage_box(crop(staged, parts[i]).floats(), x, parts[i], strides, pairs, thread_scratch[thread]);
+      });
+    }
     work(chunks[chunk], staged);
   }
 }

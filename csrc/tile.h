@@ -78,9 +78,13 @@ class MicroKernelTable {
   }
 };
 
-// The same for one of the three float32 GEMM kernels, chosen at run time.
+// The same for one of the four implicit GEMMs, chosen at run time.
 template <template <int, int, Kernel> class MicroKernel>
-const auto* float32_gemm_micro_kernels(Kernel kernel, int columns) {
+const auto* gemm_micro_kernels(Kernel kernel, int columns) {
+  if constexpr (kBf16DotBuilt) {
+    if (kernel == Kernel::gemm_bf16)
+      return MicroKernelTable<MicroKernel, Kernel::gemm_bf16>::with_columns(columns);
+  }
   switch (kernel) {
     case Kernel::gemm_grouped:
       return MicroKernelTable<MicroKernel, Kernel::gemm_grouped>::with_columns(columns);

@@ -61,7 +61,7 @@ class WinogradForward {
         find_or_pack(problem_.cache, layout_.key(problem_.transposed, cover_.id),
                      layout_.panels() * layout_.panel_size(), [&](float* panels) { pack_weights(panels); });
     auto inputs_of = [&](const Box& chunk) { return field_.inputs_of(grid_.outputs_of(chunk)); };
-    for_each_chunk(problem_.x, grid_.units(), x_strides_, false, threads_, inputs_of,
+    for_each_chunk(problem_.x, grid_.units(), x_strides_, Pairs::none, threads_, inputs_of,
                    [&](const Box& chunk, const View& x) { run_chunk(chunk, x, inputs_of(chunk)); });
   }
 

@@ -73,7 +73,7 @@ class WinogradWeightGrad {
       });
       is_first_chunk = false;
     };
-    for_each_chunk(problem_.x, grid_.units(), x_strides_, false, threads_, inputs_of, run_chunk);
+    for_each_chunk(problem_.x, grid_.units(), x_strides_, Pairs::none, threads_, inputs_of, run_chunk);
     return finish();
   }
 

@@ -100,8 +100,32 @@ def test_the_bfloat16_gemm_is_exact(instruction_set):
         even = replace(layer, in_channels=2 * layer.in_channels, out_channels=2 * layer.out_channels)
         ran = check_forced("gemm_bf16", even, torch.bfloat16)
         assert ran["forward"] == ran["input_grad"] == "gemm_bf16"
+        assert (ran["weight_grad"] == "gemm_bf16") == (len(layer.operands()[0]) > 1)
 
     check()
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(("batch", "channels", "side"), [(2, 3, 9), (7, 33, 20), (5, 512, 40), (3, 96, 150)])
+def test_the_bfloat16_weight_gradient_pairs_the_images_of_any_batch(batch, channels, side, layout):
+    """The larger inputs are staged in several chunks, and an odd batch leaves one image with no partner."""
+    if not cpu.has_bf16_dot():
+        pytest.skip("no bfloat16 dot product")
+    generator = torch.Generator().manual_seed(batch)
+    x = torch.randint(-1, 2, (batch, channels, side, side), generator=generator).float()
+    grad = torch.randint(-1, 2, (batch, 20, side, side), generator=generator).float()
+    if layout == "channels_last":
+        x = x.to(memory_format=torch.channels_last)
+        grad = grad.to(memory_format=torch.channels_last)
+    layer = fsconv.Conv2d(channels, 20, CROSS, padding=2).bfloat16()
+
+    with cpu.force_kernel("gemm_bf16"), cpu.record_kernels() as log:
+        layer(x.bfloat16()).backward(grad.bfloat16())
+
+    assert kernels_of(log)["weight_grad"] == "gemm_bf16"
+    dense = torch.nn.grad.conv2d_weight(x, (20, channels, 5, 5), grad, padding=2)  # exact, in small integers
+    assert torch.equal(layer.weight.grad, CROSS.from_dense(dense).bfloat16())
+    assert torch.equal(layer.bias.grad, grad.sum((0, 2, 3)).bfloat16())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="reads x86 flags")

@@ -166,12 +166,14 @@ def bfloat16(run: Run) -> Iterator[Row]:
     workloads = by_name("other")
     for row in grid(run, workloads, (1, BATCH), autocast="ours"):
         yield {"Peers in": "float32", **row}
+    batches = (1, BATCH)
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         run.notes.append(
             "This CPU has no bfloat16 instructions, so the larger layers' peers stay in float32."
         )
         workloads = {name: layer for name, layer in workloads.items() if is_quick_to_emulate(layer)}
-    for row in grid(run, workloads, (1,), autocast="both"):
+        batches = (1,)
+    for row in grid(run, workloads, batches, autocast="both"):
         yield {"Peers in": "bfloat16", **row}
 
 

@@ -47,6 +47,7 @@ _CONVOLUTION_TILES = {
 }
 _GRADIENT_TILES = {
     "gemm": ("input channel", "output channel", "columns"),
+    "gemm_bf16": ("input channel", "output channel", "columns"),
     "gemm_grouped": ("input channel", "group", "columns"),
     "gemm_dot": ("input channel", "output channel", "rows"),
     "planar": ("weight", "output channel", "neither"),
