@@ -41,35 +41,39 @@
 
 FSCONV_TARGET_BEGIN
 
-// The numbers of the cost models, fitted to timings of random layers with AVX2, and in models 2 and 3
-// also with AVX-512.
+// The numbers of the cost models, fitted to timings of random layers with AVX2 and AVX-512 together.
 namespace cost {
 
 // Models 1 and 2 count in vector multiply-adds of a full GEMM tile.
 constexpr double kOneColumnFma = 1.2;        // in a GEMM tile with a single column
 constexpr double kLoadingFma = 1.5;          // in gemm_grouped and gemm_dot, which load a vector for each
-constexpr double kScatterChannel = 2.0;      // to stage a channel by itself, where no transpose applies
+constexpr double kScatterChannel = 4.8;      // to stage a channel by itself, where no transpose applies
 constexpr double kSumLanes = 3;              // to sum the lanes of a vector, in units of kScatterChannel
 constexpr double kPixelInTile = 30;          // to put a pixel into a GEMM tile
-constexpr double kTapInTile = 4;             // for that pixel to start on a tap
+constexpr double kTapInTile = 7;             // for that pixel to start on a tap
 constexpr double kPlanarFma = 1.25;          // in a planar tile
-constexpr double kPlanarOneColumnFma = 2.0;  // in one with a single column
+constexpr double kPlanarOneColumnFma = 3.2;  // in one with a single column
 constexpr double kTransposeFloat = 2;        // to move a float in a transpose
 constexpr double kMoveFloat = 2.25;          // to move a float by itself
-constexpr double kStartRow = 14;             // to start copying a contiguous row
-constexpr double kTransposeLane =
-    0.5;  // to move a float in the depthwise kernel's transposes, which prefetch
+constexpr double kStartRow = 12;             // to start copying a contiguous row
+constexpr double kTransposeLane = 0.5;       // to move a float in the depthwise kernel's transposes
+
+constexpr double kStageFloat = 0.7;     // to stage a float for the implicit GEMM
+constexpr double kSumPlanarLanes = 13;  // to sum the lanes of one weight's gradient, once in each slab
 
 // Factors on the arithmetic of a kernel or a pass, in model 2.
-constexpr double kGroupedGradient = 1.8;
-constexpr double kDotConvolution = 2, kDotGradient = 2.6;
+constexpr double kBf16Pairs = 0.5;
+constexpr double kDepthwiseGradient = 1.15;
+constexpr double kLargePlanes = 1.3;  // in the planar kernel, where the input planes of a group crowd L2
+constexpr double kGroupedGradient = 1.1;
+constexpr double kDotConvolution = 1.15, kDotGradient = 1.9;
 constexpr double kPlanarGradient = 1.3;
 
 // The depthwise kernel, in model 2.
 constexpr double kFmaLatency = 8;    // a depthwise tile with fewer rows waits for its sums
-constexpr double kFillWindow = 0.5;  // to load one input of that tile's window
+constexpr double kFillWindow = 0.7;  // to load one input of that tile's window
 constexpr double kStartRun = 8;      // for that tile to start on a run
-constexpr double kListRun = 40;      // to find what is live of a run
+constexpr double kListRun = 46;      // to find what is live of a run
 constexpr double kStartStrip = 150;  // to start on a strip of depthwise tiles
 constexpr double kStageVector = 5;   // to move a vector of groups into a plane, or out of a tile
 
@@ -179,7 +183,8 @@ bool has_contiguous_rows(const View& maps) { return maps.stride[kWidth] == 1; }
 // To move a box of one channel into a plane, or out of it.
 double plane_copy_cost(const View& maps, const Box& box) {
   if (has_contiguous_rows(maps)) return volume(box) * cost::kStartRow / std::max<Index>(1, box[3].size());
-  return volume(box) * (maps.stride[kChannel] == 1 ? cost::kTransposeFloat : cost::kMoveFloat);
+  const bool is_transposed = maps.size[kGroup] * maps.size[kChannel] >= 4;  // see Copier::copy_2d
+  return volume(box) * (is_transposed ? cost::kTransposeFloat : cost::kMoveFloat);
 }
 
 // About at what fraction of the outputs a tap is live.
@@ -205,18 +210,21 @@ double planar_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
   const Index out_planes = out_channels * tasks.output_phases();
 
   const double fma = out_channels == 1 ? cost::kPlanarOneColumnFma : cost::kPlanarFma;
-  const double arithmetic = out_channels * tasks.terms * fma * planes.length / kLanes *
-                            (is_weight_gradient ? cost::kPlanarGradient : 1);
+  const bool planes_fit = in_planes * planes.input_stride() <= PlanarTasks::kMaxTaskFloats;
+  double per_weight = fma * planes.length / kLanes * (planes_fit ? 1 : cost::kLargePlanes);
+  if (is_weight_gradient) per_weight = per_weight * cost::kPlanarGradient + cost::kSumPlanarLanes;
+  const double arithmetic = out_channels * tasks.terms * per_weight;
   const double zeroing = in_planes * planes.input_stride();
   const double copying_in = in_planes * plane_copy_cost(tasks.input_phase(0), planes.plane.inputs);
   const double copying_out = out_planes * plane_copy_cost(tasks.grid, planes.plane.outputs);
   return (arithmetic + zeroing + copying_in + copying_out) / volume(planes.plane.outputs);
 }
 
-double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
+double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient, bool allows_bf16) {
   const GemmEstimate estimate = cheapest_gemm(tasks.weight);
   const GemmLayout layout(tasks.weight, with_gemm_tile(estimate.kernel, tasks.weight));
-  const double all_taps = estimate.cost_per_pixel + cost::kTapInTile * layout.panels() * layout.taps;
+  const double pairs = allows_bf16 && estimate.kernel == Kernel::gemm ? cost::kBf16Pairs : 1;
+  const double all_taps = pairs * estimate.cost_per_pixel + cost::kTapInTile * layout.panels() * layout.taps;
   const double tiles =
       (live_fraction(tasks) * all_taps + cost::kPixelInTile * layout.panels()) / tasks.groups();
   const Index in_planes = tasks.x.size[kChannel] * tasks.input_phases();
@@ -233,7 +241,7 @@ double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
   const bool stages_x = pads_groups || converts_x || has_contiguous_rows(tasks.x);
   const bool stages_out = pads_groups || has_contiguous_rows(tasks.out);
   const Index staged_planes = (stages_x ? in_planes : 0) + (stages_out ? out_planes : 0);
-  return factor * tiles + cost::kTransposeFloat * staged_planes;
+  return factor * tiles + cost::kStageFloat * staged_planes;
 }
 
 double depthwise_cost(const DepthwiseTasks& tasks, bool is_weight_gradient) {
@@ -260,7 +268,8 @@ double depthwise_cost(const DepthwiseTasks& tasks, bool is_weight_gradient) {
     }
   }
   const int transposes = has_contiguous_rows(tasks.x) + has_contiguous_rows(tasks.out);
-  return per_vector * tasks.vectors / tasks.groups() + cost::kTransposeLane * transposes;
+  const double factor = is_weight_gradient ? cost::kDepthwiseGradient : 1;
+  return factor * per_vector * tasks.vectors / tasks.groups() + cost::kTransposeLane * transposes;
 }
 
 bool can_run_depthwise(const View& weight, const Geometry& geometry) {
@@ -274,7 +283,7 @@ std::optional<KernelChoice> choose_direct(const Problem& problem, const Geometry
   const PlanarTasks tasks(problem, geometry, options.threads);
   std::optional<KernelChoice> best;
   const bool is_weight_gradient = std::is_same_v<Problem, WeightGradient>;
-  double least_cost = gemm_cost(tasks, is_weight_gradient);
+  double least_cost = gemm_cost(tasks, is_weight_gradient, can_run_bf16(problem));
   auto consider = [&](const KernelChoice& choice, double cost) {
     if (options.forced ? options.forced != choice.kernel : cost >= least_cost) return;
     best = choice;

@@ -59,7 +59,7 @@ struct PlanarTasks {
         threads(threads_for(grid.elements() * ceil_div(terms, kLanes) + out.elements() + x.elements(),
                             available_threads)),
         wanted_tasks(tasks_for(threads, 4)),
-        slabs(grid, slab_pixels(), groups() % threads == 0 ? 1 : threads) {}
+        slabs(grid, slab_pixels(), group_ranges() % threads == 0 ? 1 : threads) {}
 
   PlanarTasks(const Convolution& problem, const Geometry& geometry, int available_threads)
       : PlanarTasks(problem.x, problem.out_by_in(), problem.out, geometry, problem.transposed,
@@ -80,17 +80,29 @@ struct PlanarTasks {
   // Into how many ranges the groups are divided.
   Index group_parts() const {
     const double group_floats = planes_per_group() * volume(slabs[0]);
-    return ceil_div(groups(), std::max<Index>(1, kMinTaskFloats / group_floats));
+    return ceil_div(groups(), std::max<Index>(min_task_groups(), kMinTaskFloats / group_floats));
   }
 
  private:
+  // Where channels lie side by side, a task takes enough of them to use whole cache lines.
+  Index min_task_groups() const {
+    constexpr Index kLineFloats = kCacheLineBytes / sizeof(float);
+    Index least = 1;
+    for (const View* maps : {&x, &out}) {
+      if (maps->stride[kWidth] != 1) least = std::max(least, ceil_div(kLineFloats, maps->size[kChannel]));
+    }
+    return std::min(least, groups());
+  }
+
+  Index group_ranges() const { return ceil_div(groups(), min_task_groups()); }  // at the most
+
   double planes_per_group() const {
     return static_cast<double>(x.elements()) / grid.pixels() / groups() + out.size[kChannel];
   }
 
   Index slab_pixels() const {
-    const Index to_fit_the_cache = kMaxTaskFloats / planes_per_group();
-    const Index to_give_enough_tasks = grid.pixels() * groups() / wanted_tasks;
+    const Index to_fit_the_cache = kMaxTaskFloats / planes_per_group() / min_task_groups();
+    const Index to_give_enough_tasks = grid.pixels() * group_ranges() / wanted_tasks;
     return std::clamp(std::min(to_fit_the_cache, to_give_enough_tasks), kMinSlabPixels, kMaxSlabPixels);
   }
 };
