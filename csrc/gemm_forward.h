@@ -84,7 +84,7 @@ class GemmForward {
     TilePixels strip[kMaxStripTiles];
     int strip_size, strip_capacity;
     KBlock *k_blocks, *k_blocks_end;
-    Prefetcher inputs;
+    InlineFetch fetch;
   };
 
   AxisTaps axis_taps(const Geometry& geometry, int axis) const {
@@ -194,19 +194,24 @@ class GemmForward {
     }
   }
 
-  // The tiles go through a slab in the order of its pixels, and this fetches their inputs at twice that pace.
-  Prefetcher input_fetcher(const Task& task) const {
-    View inputs = crop(task.x, field_.inputs_of(task.slab)).slice(kGroup, task.matrices);
-    if (is_paired_) inputs.size[kChannel] /= 2;
-    const Index calls = ceil_div(volume(task.slab), tile_rows_) * (task.k_blocks_end - task.k_blocks);
-    return Prefetcher(inputs, ceil_div(calls, 2));
+  // The tiles go through a slab in the order of its pixels, so this keeps ahead of what they read. Where a
+  // strip runs once for each of several K blocks, the first of them reads all its inputs.
+  InlineFetch input_fetch(const Task& task) const {
+    constexpr Index kTilesAhead = 4;
+    const View inputs = crop(task.x, field_.new_inputs(task.slab));
+    const Index bytes = stretch_bytes(inputs);
+    const Index tiles = ceil_div(volume(task.slab), tile_rows_);
+    const Index tiles_ahead = task.k_blocks_end - task.k_blocks > 1 ? task.strip_capacity : kTilesAhead;
+    if (tiles <= tiles_ahead) return InlineFetch::idle();
+    const Index panels = task.matrices.size() * task.n_blocks.size();
+    const Index k_steps = tiles * panels * max_live_taps_ * layout_.k_steps;
+    return {static_cast<const char*>(inputs.data) + bytes * tiles_ahead / tiles, fetch_step(bytes, k_steps)};
   }
 
   // Visits the regions of a slab. Each is the product of one segment of each axis.
   void compute_slab(Task& task, ThreadScratch& scratch) const {
     make_k_blocks(task, scratch);
-    // The other kernels do too little with an input to hide its fetch.
-    if (broadcasts_a(layout_.kernel)) task.inputs = input_fetcher(task);
+    task.fetch = input_fetch(task);
 
     // A strip spans at most kMaxStripTiles regions, so their lists of live taps can take turns in a ring.
     constexpr Index kRingSize = kMaxStripTiles + 1;
@@ -292,8 +297,7 @@ class GemmForward {
     for (const KBlock* block = task.k_blocks; block != task.k_blocks_end; ++block) {
       for (int i = 0; i < task.strip_size; ++i) {
         const TilePixels& tile = task.strip[i];
-        task.inputs.advance();
-        block->micro_kernels[tile.count - 1](tile, *block);
+        block->micro_kernels[tile.count - 1](tile, *block, task.fetch);
       }
     }
     task.strip_size = 0;

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "live_taps.h"
+#include "prefetch.h"
 #include "simd.h"
 #include "tile.h"
 
@@ -27,13 +28,14 @@ struct KBlock {
   Range taps;                  // which entries of a tile's list of live taps
   Index x_length, x_k_stride;  // floats of an input pixel in the block, and in one K step
   Index panel_tap_stride, panel_k_stride;
-  bool relu;                                                       // only in a panel's last block
-  void (*const* micro_kernels)(const TilePixels&, const KBlock&);  // indexed by rows - 1
+  bool relu;  // only in a panel's last block
+  void (*const* micro_kernels)(const TilePixels&, const KBlock&, InlineFetch&);  // indexed by rows - 1
 };
 
 template <int kRows, int kColumns, Kernel kKernel>
 struct GemmForwardTile {
-  static void run(const TilePixels& tile, const KBlock& block) {
+  static void run(const TilePixels& tile, const KBlock& block, InlineFetch& shared_fetch) {
+    InlineFetch fetch = shared_fetch;  // a copy stays in registers
     const float* pixels[kRows];
     FSCONV_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -59,10 +61,12 @@ struct GemmForwardTile {
       const Index end = offset + block.x_length;
       do {
         multiply_add<kRows, kColumns, kKernel>(sums, ShiftedRows<kRows>{pixels, offset}, weights);
+        if constexpr (broadcasts_a(kKernel) && kColumns > 1) fetch.advance();
         weights += block.panel_k_stride;
         offset += x_k_stride;
       } while (offset != end);
     }
+    shared_fetch = fetch;
 
     // The epilogue: add the bias, or what the earlier blocks left in the output, and apply ReLU.
     const float* const bias = block.bias;
@@ -121,7 +125,8 @@ template <int kRows, int kColumns, Kernel kKernel>
 struct GemmWeightGradTile {
   // Adds to `out`, which is [row][width].
   static void run(const TapPixels& pixels, const float* x, Index x_k_stride, const float* grad, float* out,
-                  Index width) {
+                  Index width, InlineFetch& shared_fetch) {
+    InlineFetch fetch = shared_fetch;  // a copy stays in registers
     constexpr bool kCutsSums = kKernel == Kernel::winograd;
     FSCONV_UNROLL
     for (int i = 0; i < kRows; ++i) prefetch_for_writing<kCutsSums ? kColumns : 1>(out + i * width);
@@ -149,6 +154,7 @@ struct GemmWeightGradTile {
             const float* const end = b + length * loop0.grad_stride;
             do {
               multiply_add<kRows, kColumns, kKernel>(sums, StridedRows{a, row_stride}, b);
+              fetch.advance();
               a += loop0.x_stride;
               b += loop0.grad_stride;
             } while (b != end);
@@ -158,6 +164,7 @@ struct GemmWeightGradTile {
         }
       }
     }
+    shared_fetch = fetch;
     FSCONV_UNROLL
     for (int i = 0; i < kRows; ++i) {
       FSCONV_UNROLL

@@ -146,12 +146,11 @@ class GemmWeightGrad {
     // Run the tiles, and meanwhile prefetch the next slab.
     const Index tiles = ceil_div(layout.k_steps, tile_rows_);
     const Index calls = tiles * panels.size() * layout.taps;
-    Prefetcher next_grad(covered_at_least(crop(problem_.grad, next_slab), panels), calls);
-    Prefetcher next_partners;
-    if (pairs_ == Pairs::images) {
-      next_partners = Prefetcher(covered_at_least(partners_of(problem_.grad, next_slab), panels), calls);
-    }
-    Prefetcher next_x(crop(x, field_.new_inputs(next_slab)), calls);
+    const View next_grad = covered_at_least(crop(problem_.grad, next_slab), panels);
+    const View next_partners =
+        pairs_ == Pairs::images ? covered_at_least(partners_of(problem_.grad, next_slab), panels) : View{};
+    const View next_x = crop(x, field_.new_inputs(next_slab));
+    Prefetcher prefetcher({next_grad, next_partners, next_x}, calls, calls * volume(slab));
     for (Index first_tile = 0; first_tile < tiles; first_tile += kStripTiles) {
       const Index strip_end = std::min(tiles, first_tile + kStripTiles);
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
@@ -164,12 +163,10 @@ class GemmWeightGrad {
           const float* tile_x = panel_x + steps.begin * layout.x_k_stride;
           float* out = sums(split, panel) + steps.begin * width;
           for (Index t = 0; t < layout.taps; ++t, out += layout.panel_tap_stride) {
-            next_grad.advance();
-            next_partners.advance();
-            next_x.advance();
+            InlineFetch& fetch = prefetcher.advance();
             if (pixels[t].empty()) continue;
             micro_kernels[steps.size() - 1](pixels[t], tile_x, layout.x_k_stride, packed_grad(panel), out,
-                                            width);
+                                            width, fetch);
           }
         }
       }

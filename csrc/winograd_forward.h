@@ -146,11 +146,14 @@ class WinogradForward {
     sums.data = scratch.sums.uninitialized(volume(patches) * sums_.patch_stride);
     scratch.tiles.deal(cover_, liveness_, patches, task.planes.layout(), sums, gemm_.rows);
     const Index tiles = std::max<Index>(1, scratch.tiles.count());
+    const Index panels = task.n_blocks.size();
+    const View out = layout_.covered(problem_.out, {task.group, task.group + 1}, task.n_blocks);
+    const Index k_steps = ceil_div(volume(patches), gemm_.rows) * layout_.taps * layout_.k_steps;
+    Prefetcher prefetcher({crop(out, grid_.pooled_outputs_of(slab)), task.next_x}, panels * tiles,
+                          panels * k_steps);
     for (Index n_block = task.n_blocks.begin; n_block < task.n_blocks.end; ++n_block) {
       const Index panel_index = task.group * layout_.n_blocks + n_block;
-      Prefetcher fetches[2] = {Prefetcher(own_part(problem_.out, slab, panel_index), tiles), {}};
-      if (task.next_x && n_block + 1 == task.n_blocks.end) fetches[1] = Prefetcher(task.next_x, tiles);
-      multiply(scratch.tiles, inputs, task.planes, panel_index, sums.floats(), fetches);
+      multiply(scratch.tiles, inputs, task.planes, panel_index, sums.floats(), prefetcher);
       finish_panel(slab, panel_index, sums, scratch);
     }
   }
@@ -162,7 +165,7 @@ class WinogradForward {
 
   // Computes one panel's sums at every point.
   void multiply(const PatchTiles& tiles, const float* inputs, const InputPlanes& planes, Index panel_index,
-                float* sums, Prefetcher (&fetches)[2]) const {
+                float* sums, Prefetcher& prefetcher) const {
     const Index step_parts = ceil_div(layout_.k_steps, kMaxBlockStepsPerTerm);
     const Index block_terms = std::max<Index>(1, kMaxBlockSteps / ceil_div(layout_.k_steps, step_parts));
     const int columns = layout_.columns_of(panel_index % layout_.n_blocks);
@@ -184,8 +187,7 @@ class WinogradForward {
         block.sums = sums + sums_.offset[point];
         block.is_first = index == 0;
         for (const TilePixels* tile = tiles.begin(point); tile != tiles.end(point); ++tile) {
-          for (Prefetcher& fetch : fetches) fetch.advance();
-          micro_kernels[tile->count - 1](*tile, block);
+          micro_kernels[tile->count - 1](*tile, block, prefetcher.advance());
         }
       }
     }

@@ -27,7 +27,8 @@ struct TermBlock {
 // The tile of the implicit GEMM, with shorter sums and without its epilogue.
 template <int kRows, int kColumns, Kernel kKernel>
 struct WinogradTile {
-  static void run(const TilePixels& tile, const TermBlock& block) {
+  static void run(const TilePixels& tile, const TermBlock& block, InlineFetch& shared_fetch) {
+    InlineFetch fetch = shared_fetch;  // a copy stays in registers
     const float* patches[kRows];
     FSCONV_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -55,10 +56,12 @@ struct WinogradTile {
         const Index end = offset + length;
         do {
           multiply_add<kRows, kColumns, kKernel>(sums, ShiftedRows<kRows>{patches, offset}, weights);
+          fetch.advance();
           weights += width;
         } while (++offset != end);
       }
     }
+    shared_fetch = fetch;
 
     const bool is_first = block.is_first;
     float* const all_sums = block.sums;

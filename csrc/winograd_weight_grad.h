@@ -99,7 +99,7 @@ class WinogradWeightGrad {
     PaddedMaps x;
     InputPlanes inputs;
     GradPlanes grads;
-    Prefetcher next_x, next_grad;
+    Prefetcher prefetcher{{}, 1, 1};
 
     bool sums_bias() const { return terms.begin == 0; }
     View own_group(const View& maps) const { return maps.slice(kGroup, {group, group + 1}); }
@@ -126,8 +126,7 @@ class WinogradWeightGrad {
     const Box largest_slab = grid_.patches_of(slabs[0]);
     const PaddedMaps group_x{x.floats() + group * x_strides_.group, x.stride, staged, 0, zeros_};
     const Index patch_stride = std::min(kBlockChannels, x_strides_.group);
-    Task task{split, group, terms, group_x, InputPlanes(cover_, terms, largest_slab, patch_stride),
-              {},    {},    {}};
+    Task task{split, group, terms, group_x, InputPlanes(cover_, terms, largest_slab, patch_stride), {}};
     lay_out_grads(task, volume(largest_slab), scratch.grad_planes);
     if (is_first_chunk) clear_sums(task);
 
@@ -135,8 +134,9 @@ class WinogradWeightGrad {
     const Range own_slabs = even_part(slabs.count(), splits_, split);
     for (Index i = own_slabs.begin; i < own_slabs.end; ++i) {
       const Box next = grid_.outputs_of(slabs[std::min(i + 1, slabs.count() - 1)]);
-      task.next_grad = Prefetcher(task.own_group(crop(problem_.grad, next)), tiles);
-      task.next_x = Prefetcher(task.own_group(crop(x, field_.new_inputs(next))), tiles);
+      const View next_grad = task.own_group(crop(problem_.grad, next));
+      const View next_x = task.own_group(crop(x, field_.new_inputs(next)));
+      task.prefetcher = Prefetcher({next_grad, next_x}, tiles, tiles * volume(grid_.patches_of(slabs[i])));
       transform_grad(task, slabs[i], scratch);
       add_slab(task, grid_.patches_of(slabs[i]), scratch);
     }
@@ -224,10 +224,8 @@ class WinogradWeightGrad {
         float* const out = panel + t * layout_.panel_tap_stride + channels.begin * width;
         for (Index tile = 0; tile < tiles; ++tile) {
           const Range steps = even_part(channels.size(), tiles, tile);
-          task.next_x.advance();
-          task.next_grad.advance();
           micro_kernels[steps.size() - 1](pixels[t], inputs + steps.begin, 1, grad, out + steps.begin * width,
-                                          width);
+                                          width, task.prefetcher.advance());
         }
       }
     }
