@@ -7,7 +7,7 @@
 // The loop nest, with what each loop keeps close and where:
 //
 //   pack the weights into panels                                                    pack_weights
-//   for each chunk of the output           L3: its inputs, if they are staged       for_each_chunk
+//   for each chunk of the output           L3: its inputs, if they are staged       Chunks
 //     in parallel, for each slab of it,                                             run_chunk
 //     and each range of panels             L2: the slab's outputs, until pooled     run_task
 //       for each strip of up to 48 tiles   L2: the inputs that the strip reads      make_tiles
@@ -26,6 +26,7 @@
 #include <vector>
 
 #include "boxes.h"
+#include "chunks.h"
 #include "copy.h"
 #include "dot_bf16.h"
 #include "gemm_layout.h"
@@ -58,10 +59,10 @@ class GemmForward {
   void run() {
     pack_weights();
     sort_taps_by_phase();
-    for_each_chunk(
-        problem_.x, problem_.out, layout_.x_strides, is_paired_ ? Pairs::channels : Pairs::none, threads_,
-        [&](const Box& chunk) { return field_.inputs_of(before_pooling(chunk, problem_.pool)); },
-        [&](const Box& chunk, const View& x) { run_chunk(chunk, x); });
+    auto inputs_of = [&](const Box& chunk) { return field_.inputs_of(before_pooling(chunk, problem_.pool)); };
+    const Chunks chunks(problem_.x, problem_.out, layout_.x_strides,
+                        is_paired_ ? Pairs::channels : Pairs::none, inputs_of);
+    chunks.for_each(threads_, tasks_for(threads_, 8), [&](const Chunk& chunk) { run_chunk(chunk); });
   }
 
  private:
@@ -78,8 +79,9 @@ class GemmForward {
 
   // A slab of the output, for some of the panels.
   struct Task {
-    View x, out;  // `out` holds only the slab
-    Box slab;     // before pooling
+    View x, out;              // `out` holds only the slab
+    Box slab;                 // before pooling
+    const Index* tap_shifts;  // in `x`
     Range matrices, n_blocks;
     TilePixels strip[kMaxStripTiles];
     int strip_size, strip_capacity;
@@ -133,24 +135,25 @@ class GemmForward {
     }
   }
 
-  void run_chunk(const Box& chunk, const View& x) {
-    tap_shifts_.resize(layout_.taps);
+  void run_chunk(const Chunk& chunk) {
+    std::vector<Index> tap_shifts(layout_.taps);
     for (Index t = 0; t < layout_.taps; ++t) {
-      tap_shifts_[t] = x.offset(0, axes_[0].taps[t].shift, axes_[1].taps[t].shift, axes_[2].taps[t].shift);
+      tap_shifts[t] =
+          chunk.x.offset(0, axes_[0].taps[t].shift, axes_[1].taps[t].shift, axes_[2].taps[t].shift);
     }
 
     // Size the tasks. A large slab has enough border pixels to fill whole tiles with them, so a task shrinks
     // only to give every thread work.
     const Index window_cells = product(problem_.pool);
-    const Index pixels = volume(chunk) * window_cells;
+    const Index pixels = volume(chunk.outputs) * window_cells;
     const Index channels = layout_.panels() * layout_.block_n;
-    const Index wanted_tasks = tasks_for(threads_, 8);
+    const Index wanted_tasks = tasks_for(chunk.threads, 8);
     Index task_channels = std::min(layout_.task_channels(kMaxTaskChannels), channels);
     Index slab_pixels = std::min<Index>({kMaxSlabPixels, kMaxSlabFloats / task_channels, pixels});
     auto tasks = [&] { return ceil_div(pixels, slab_pixels) * ceil_div(channels, task_channels); };
     while (tasks() < wanted_tasks && task_channels >= 4 * layout_.width) task_channels /= 2;
     while (tasks() < wanted_tasks && slab_pixels >= kMinPixelsToHalve) slab_pixels = ceil_div(slab_pixels, 2);
-    while (tasks() < threads_ && task_channels >= 2 * layout_.block_n) task_channels /= 2;
+    while (tasks() < chunk.threads && task_channels >= 2 * layout_.block_n) task_channels /= 2;
 
     // A task takes some blocks of one matrix, or several whole matrices.
     const Index task_panels = std::max<Index>(1, task_channels / layout_.block_n);
@@ -158,11 +161,13 @@ class GemmForward {
     const Index n_parts = ceil_div(layout_.n_blocks, task_panels);
     const Index matrix_parts = ceil_div(layout_.matrices, task_matrices);
     const Index parts = n_parts * matrix_parts;
-    const BoxPartition slabs(chunk, slab_pixels / window_cells, parts % threads_ == 0 ? 1 : threads_);
-    parallel_for(slabs.count() * parts, threads_, [&](Index index, int thread) {
+    const BoxPartition slabs(chunk.outputs, slab_pixels / window_cells,
+                             parts % chunk.threads == 0 ? 1 : chunk.threads);
+    chunk.run_tasks(slabs.count() * parts, [&](Index index, int thread) {
       const Index part = index % parts;
       Task task;
-      task.x = x;
+      task.x = chunk.x;
+      task.tap_shifts = tap_shifts.data();
       task.matrices = even_part(layout_.matrices, matrix_parts, part / n_parts);
       task.n_blocks = even_part(layout_.n_blocks, n_parts, part % n_parts);
       run_task(task, slabs[index / parts], scratch_[thread]);
@@ -319,7 +324,7 @@ class GemmForward {
     task.k_blocks_end = task.k_blocks;
 
     KBlock block;
-    block.tap_shifts = tap_shifts_.data();
+    block.tap_shifts = task.tap_shifts;
     block.x_k_stride = layout.x_k_stride;
     block.panel_k_stride = layout.panel_k_stride;
     block.panel_tap_stride = layout.panel_tap_stride;
@@ -355,7 +360,6 @@ class GemmForward {
   const AxisTaps axes_[3];
   const ReceptiveField field_;
   std::vector<ThreadScratch> scratch_;
-  std::vector<Index> tap_shifts_;
   std::vector<int> sorted_taps_;
   Index max_live_taps_ = 0;  // the most taps that one phase has
   std::shared_ptr<const Panels> panels_;

@@ -7,7 +7,7 @@
 //
 // The loop nest, with what each loop keeps close and where:
 //
-//   for each chunk of the output's gradient   L3: its inputs, if they are staged    for_each_chunk
+//   for each chunk of the output's gradient   L3: its inputs, if they are staged    Chunks
 //     in parallel, for each split,                                                  run_chunk
 //     and each range of panels
 //       for each slab of the split            L2: the slab's gradient, packed       add_slab
@@ -23,6 +23,7 @@
 #include <vector>
 
 #include "boxes.h"
+#include "chunks.h"
 #include "copy.h"
 #include "gemm_layout.h"
 #include "gemm_tiles.h"
@@ -67,14 +68,9 @@ class GemmWeightGrad {
     PixelStrides strides = layout_.x_strides;
     if (strides.pixel % 512 == 0 && broadcasts_a(layout_.kernel) && layout_.n >= 128) strides.pixel += 16;
 
-    bool is_first_chunk = true;
-    for_each_chunk(
-        problem_.x, grad_, strides, pairs_, threads_,
-        [&](const Box& chunk) { return field_.inputs_of(chunk); },
-        [&](const Box& chunk, const View& x) {
-          run_chunk(chunk, x, is_first_chunk);
-          is_first_chunk = false;
-        });
+    auto inputs_of = [&](const Box& chunk) { return field_.inputs_of(chunk); };
+    const Chunks chunks(problem_.x, grad_, strides, pairs_, inputs_of);
+    splits_ = chunks.for_each(threads_, splits_, [&](const Chunk& chunk) { run_chunk(chunk); });
 
     const Index panels = layout_.panels();
     parallel_for(panels, threads_for(splits_ * panels * layout_.panel_size() / 4.0, threads_),
@@ -102,16 +98,17 @@ class GemmWeightGrad {
     return &bias_sums_[(split * layout_.panels() + panel) * layout_.width];
   }
 
-  void run_chunk(const Box& chunk, const View& x, bool is_first_chunk) {
-    const BoxPartition slabs(chunk, slab_pixels_, splits_);
-    parallel_for(splits_ * panel_parts_, threads_, [&](Index task, int thread) {
-      const Index split = task / panel_parts_;
+  void run_chunk(const Chunk& chunk) {
+    const Range splits = chunk.splits(splits_);
+    const BoxPartition slabs(chunk.outputs, slab_pixels_, splits.size());
+    chunk.run_tasks(splits.size() * panel_parts_, [&](Index task, int thread) {
+      const Index split = splits.begin + task / panel_parts_;
       const Range panels = even_part(layout_.panels(), panel_parts_, task % panel_parts_);
-      const Range own_slabs = even_part(slabs.count(), splits_, split);
-      if (is_first_chunk) std::fill(sums(split, panels.begin), sums(split, panels.end), 0.0f);
+      const Range own_slabs = even_part(slabs.count(), splits.size(), task / panel_parts_);
+      if (chunk.is_first) std::fill(sums(split, panels.begin), sums(split, panels.end), 0.0f);
       for (Index i = own_slabs.begin; i < own_slabs.end; ++i) {
         const Box next_slab = slabs[std::min(i + 1, slabs.count() - 1)];
-        add_slab(x, slabs[i], next_slab, split, panels, scratch_[thread]);
+        add_slab(chunk.x, slabs[i], next_slab, split, panels, scratch_[thread]);
       }
     });
   }

@@ -3,7 +3,7 @@
 // Each point is an implicit GEMM whose pixels are patches and whose taps are terms, with the same tile.
 //
 //   transform the weights, and pack them into panels                                 pack_weights
-//   for each chunk of the output            L3: its inputs, if they are staged       for_each_chunk
+//   for each chunk of the output            L3: its inputs, if they are staged       Chunks
 //     in parallel, for each slab of it,                                              run_chunk
 //     each group and each range of panels
 //       transform the slab's inputs         L2 or L3: the planes                     InputPlanes
@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "boxes.h"
+#include "chunks.h"
 #include "copy.h"
 #include "gemm_forward.h"
 #include "gemm_layout.h"
@@ -61,8 +62,8 @@ class WinogradForward {
         find_or_pack(problem_.cache, layout_.key(problem_.transposed, cover_.id),
                      layout_.panels() * layout_.panel_size(), [&](float* panels) { pack_weights(panels); });
     auto inputs_of = [&](const Box& chunk) { return field_.inputs_of(grid_.outputs_of(chunk)); };
-    for_each_chunk(problem_.x, grid_.units(), x_strides_, Pairs::none, threads_, inputs_of,
-                   [&](const Box& chunk, const View& x) { run_chunk(chunk, x, inputs_of(chunk)); });
+    const Chunks chunks(problem_.x, grid_.units(), x_strides_, Pairs::none, inputs_of);
+    chunks.for_each(threads_, tasks_for(threads_, 8), [&](const Chunk& chunk) { run_chunk(chunk); });
   }
 
  private:
@@ -105,25 +106,26 @@ class WinogradForward {
     return std::max(kSlabFloats / patch_floats, weights_stay ? kMinPatches : kMinPatchesToFetch);
   }
 
-  // `staged` is the box of `x` that may be read.
-  void run_chunk(const Box& chunk, const View& x, const Box& staged) {
+  void run_chunk(const Chunk& chunk) {
+    const View& x = chunk.x;
     // Threads that share a slab each transform its inputs, so they do that only if it is too small to cut.
     const Index groups = layout_.matrices;
     const Index unit_patches = grid_.patches_in_unit();
-    const Index threads_in_group = ceil_div(threads_, groups);
-    const Index share = std::max(kMinPatches, ceil_div(volume(chunk) * unit_patches, threads_in_group));
+    const Index threads_in_group = ceil_div(chunk.threads, groups);
+    const Index share =
+        std::max(kMinPatches, ceil_div(volume(chunk.outputs) * unit_patches, threads_in_group));
     const bool shares_slabs = layout_.n_blocks >= 2 * threads_in_group;
     const Index patches = shares_slabs ? slab_patches() : std::min(slab_patches(), share);
-    const BoxPartition slabs(chunk, patches / unit_patches, threads_in_group);
+    const BoxPartition slabs(chunk.outputs, patches / unit_patches, threads_in_group);
     const Index parts = std::min(layout_.n_blocks, ceil_div(threads_in_group, slabs.count()));
 
     const InputPlanes planes(cover_, {0, layout_.taps}, grid_.patches_of(slabs[0]), x_strides_.group);
     // A task takes slabs that follow one another, so that it can fetch the inputs of the next ahead of time.
-    const Index slab_parts = std::min(slabs.count(), tasks_for(threads_, 8));
-    parallel_for(slab_parts * groups * parts, threads_, [&](Index index, int thread) {
+    const Index slab_parts = std::min(slabs.count(), tasks_for(chunk.threads, 8));
+    chunk.run_tasks(slab_parts * groups * parts, [&](Index index, int thread) {
       const Index group = index / parts % groups;
-      const PaddedMaps group_x{x.floats() + group * x_strides_.group, x.stride, staged, x_strides_.group,
-                               zeros_};
+      const PaddedMaps group_x{x.floats() + group * x_strides_.group, x.stride, chunk.inputs,
+                               x_strides_.group, zeros_};
       Task task{group, even_part(layout_.n_blocks, parts, index % parts), group_x, planes, {}};
       const Range own_slabs = even_part(slabs.count(), slab_parts, index / parts / groups);
       for (Index i = own_slabs.begin; i < own_slabs.end; ++i) {

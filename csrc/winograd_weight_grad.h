@@ -3,7 +3,7 @@
 // A term's gradient is the sum, over patches, of its transformed input times the gradient at its point. That
 // in turn is the signed sum of the gradients of the outputs that the point adds to.
 //
-//   for each chunk of the output's gradient    L3: its inputs, if they are staged    for_each_chunk
+//   for each chunk of the output's gradient    L3: its inputs, if they are staged    Chunks
 //     in parallel, for each split,                                                   run_task
 //     each group and each range of terms
 //       for each slab of the split
@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "boxes.h"
+#include "chunks.h"
 #include "gemm_layout.h"
 #include "gemm_tiles.h"
 #include "prefetch.h"
@@ -65,15 +66,13 @@ class WinogradWeightGrad {
   // it, and can overflow, so a GEMM then has to do the work.
   bool run() {
     auto inputs_of = [&](const Box& chunk) { return field_.inputs_of(grid_.outputs_of(chunk)); };
-    bool is_first_chunk = true;
-    auto run_chunk = [&](const Box& chunk, const View& x) {
-      const BoxPartition slabs(chunk, kSlabPatches / grid_.patches_in_unit(), splits_);
-      parallel_for(splits_ * layout_.matrices * term_parts_, threads_, [&](Index index, int thread) {
-        run_task(index, slabs, x, inputs_of(chunk), is_first_chunk, scratch_[thread]);
-      });
-      is_first_chunk = false;
-    };
-    for_each_chunk(problem_.x, grid_.units(), x_strides_, Pairs::none, threads_, inputs_of, run_chunk);
+    const Chunks chunks(problem_.x, grid_.units(), x_strides_, Pairs::none, inputs_of);
+    splits_ = chunks.for_each(threads_, splits_, [&](const Chunk& chunk) {
+      const Index splits = chunk.splits(splits_).size();
+      const BoxPartition slabs(chunk.outputs, kSlabPatches / grid_.patches_in_unit(), splits);
+      chunk.run_tasks(splits * layout_.matrices * term_parts_,
+                      [&](Index index, int thread) { run_task(index, chunk, slabs, scratch_[thread]); });
+    });
     return finish();
   }
 
@@ -117,21 +116,21 @@ class WinogradWeightGrad {
   // base 4 are all 1.
   size_t bias_point() const { return (cover_.points.size() - 1) / 3; }
 
-  // `staged` is the box of `x` that may be read.
-  void run_task(Index index, const BoxPartition& slabs, const View& x, const Box& staged, bool is_first_chunk,
-                ThreadScratch& scratch) {
+  void run_task(Index index, const Chunk& chunk, const BoxPartition& slabs, ThreadScratch& scratch) {
+    const View& x = chunk.x;
+    const Range splits = chunk.splits(splits_);
     const Range terms = even_part(layout_.taps, term_parts_, index % term_parts_);
     const Index group = index / term_parts_ % layout_.matrices;
-    const Index split = index / term_parts_ / layout_.matrices;
+    const Index split = splits.begin + index / term_parts_ / layout_.matrices;
     const Box largest_slab = grid_.patches_of(slabs[0]);
-    const PaddedMaps group_x{x.floats() + group * x_strides_.group, x.stride, staged, 0, zeros_};
+    const PaddedMaps group_x{x.floats() + group * x_strides_.group, x.stride, chunk.inputs, 0, zeros_};
     const Index patch_stride = std::min(kBlockChannels, x_strides_.group);
     Task task{split, group, terms, group_x, InputPlanes(cover_, terms, largest_slab, patch_stride), {}};
     lay_out_grads(task, volume(largest_slab), scratch.grad_planes);
-    if (is_first_chunk) clear_sums(task);
+    if (chunk.is_first) clear_sums(task);
 
     const Index tiles = terms.size() * layout_.n_blocks * ceil_div(layout_.k_steps, tile_rows_);
-    const Range own_slabs = even_part(slabs.count(), splits_, split);
+    const Range own_slabs = even_part(slabs.count(), splits.size(), split - splits.begin);
     for (Index i = own_slabs.begin; i < own_slabs.end; ++i) {
       const Box next = grid_.outputs_of(slabs[std::min(i + 1, slabs.count() - 1)]);
       const View next_grad = task.own_group(crop(problem_.grad, next));
