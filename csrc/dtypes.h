@@ -12,6 +12,7 @@ FSCONV_TARGET_BEGIN
 typedef std::uint16_t Half4 __attribute__((vector_size(8)));
 typedef std::uint16_t HalfVec __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Byte4 __attribute__((vector_size(4)));
+typedef std::uint8_t ByteVec __attribute__((vector_size(kLanes)));
 
 struct Float32 {
   using Item = float;
@@ -92,13 +93,25 @@ struct Float16 {
 struct UInt8 {
   using Item = std::uint8_t;
   using Items = Byte4;
-  static constexpr bool kHasVectors = false;
+  static constexpr bool kHasVectors = true;
 
   static FSCONV_INLINE Float4 widen(Byte4 items) {
     return __builtin_convertvector(Int4{items[0], items[1], items[2], items[3]}, Float4);
   }
   static FSCONV_INLINE Byte4 narrow(Float4 values) {
     return __builtin_convertvector(__builtin_convertvector(values, Int4), Byte4);
+  }
+  // These go through 16 bits, since GCC would convert each lane by itself otherwise.
+  static FSCONV_INLINE Vec read(const Item* from) {
+    ByteVec items;
+    std::memcpy(&items, from, sizeof items);
+    const HalfVec halves = __builtin_convertvector(items, HalfVec);
+    return __builtin_convertvector(__builtin_convertvector(halves, IntVec), Vec);
+  }
+  static FSCONV_INLINE void write(Item* to, Vec values) {
+    const HalfVec halves = __builtin_convertvector(__builtin_convertvector(values, IntVec), HalfVec);
+    const ByteVec items = __builtin_convertvector(halves, ByteVec);
+    std::memcpy(to, &items, sizeof items);
   }
 };
 

@@ -7,8 +7,8 @@
 // The loop nest, with what each loop keeps close and where:
 //
 //   pack the weights into panels                                                    pack_weights
-//   for each chunk of the output           L3: its inputs, if they are staged       Chunks
-//     in parallel, for each slab of it,                                             run_chunk
+//   for each chunk of the output           L2 or L3: its inputs, if staged          Chunks
+//     for each slab of it,                                                          run_chunk
 //     and each range of panels             L2: the slab's outputs, until pooled     run_task
 //       for each strip of up to 48 tiles   L2: the inputs that the strip reads      make_tiles
 //         for each K block of each panel   L1 or L2: the block's weights            run_strip
@@ -17,6 +17,7 @@
 //               for each K step            one multiply-add for each sum
 //       pool the slab, and write it back                                            run_task
 //
+// Threads divide the chunks, or the work within each (see chunks.h).
 // make_tiles fills the strips region by region. A region is a box of pixels with the same live taps.
 #pragma once
 

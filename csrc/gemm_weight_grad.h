@@ -7,8 +7,8 @@
 //
 // The loop nest, with what each loop keeps close and where:
 //
-//   for each chunk of the output's gradient   L3: its inputs, if they are staged    Chunks
-//     in parallel, for each split,                                                  run_chunk
+//   for each chunk of the output's gradient   L2 or L3: its inputs, if staged       Chunks
+//     for each split,                                                               run_chunk
 //     and each range of panels
 //       for each slab of the split            L2: the slab's gradient, packed       add_slab
 //         for each strip of up to 8 tiles     L2: the strip's input channels
@@ -17,6 +17,8 @@
 //               for each tap                  registers: rows x columns sums        GemmWeightGradTile
 //                 for each live pixel         one multiply-add for each sum
 //   in parallel, for each panel: add up its splits, and unpack it                   finish_panel
+//
+// Threads divide the chunks, or the work within each (see chunks.h).
 #pragma once
 
 #include <algorithm>

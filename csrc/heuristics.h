@@ -41,41 +41,42 @@
 
 FSCONV_TARGET_BEGIN
 
-// The numbers of the cost models, fitted to timings of random layers with AVX2 and AVX-512 together.
+// The numbers of the cost models, fitted to timings of random layers with AVX2 and AVX-512 together, and
+// in models 1 and 2 also with SSE2.
 namespace cost {
 
 // Models 1 and 2 count in vector multiply-adds of a full GEMM tile.
+constexpr double kBf16Pairs = 0.5;           // gemm_bf16 does two at once
 constexpr double kOneColumnFma = 1.2;        // in a GEMM tile with a single column
 constexpr double kLoadingFma = 1.5;          // in gemm_grouped and gemm_dot, which load a vector for each
 constexpr double kScatterChannel = 4.8;      // to stage a channel by itself, where no transpose applies
 constexpr double kSumLanes = 3;              // to sum the lanes of a vector, in units of kScatterChannel
-constexpr double kPixelInTile = 30;          // to put a pixel into a GEMM tile
+constexpr double kPixelInTile = 15;          // to put a pixel into a GEMM tile
 constexpr double kTapInTile = 7;             // for that pixel to start on a tap
-constexpr double kPlanarFma = 1.25;          // in a planar tile
-constexpr double kPlanarOneColumnFma = 3.2;  // in one with a single column
-constexpr double kTransposeFloat = 2;        // to move a float in a transpose
-constexpr double kMoveFloat = 2.25;          // to move a float by itself
-constexpr double kStartRow = 12;             // to start copying a contiguous row
-constexpr double kTransposeLane = 0.5;       // to move a float in the depthwise kernel's transposes
-
-constexpr double kStageFloat = 0.7;     // to stage a float for the implicit GEMM
-constexpr double kSumPlanarLanes = 13;  // to sum the lanes of one weight's gradient, once in each slab
+constexpr double kPlanarFma = 1.45;          // in a planar tile
+constexpr double kPlanarOneColumnFma = 2.6;  // in one with a single column
+constexpr double kTransposeFloat = 1.65;     // to move a float in a transpose
+constexpr double kMoveFloat = 1.85;          // to move a float by itself
+constexpr double kStartRow = 14;             // to start copying a contiguous row
+constexpr double kTransposeLane = 0.45;      // to move a float in the depthwise kernel's transposes
+constexpr double kStageFloat = 0.7;          // to stage a float for the implicit GEMM
+constexpr double kSumPlanarLanes = 13;       // to sum the lanes of one weight's gradient, once in each slab
+constexpr double kStartPlane = 30;           // to start on the plane of one channel
 
 // Factors on the arithmetic of a kernel or a pass, in model 2.
-constexpr double kBf16Pairs = 0.5;
 constexpr double kDepthwiseGradient = 1.15;
 constexpr double kLargePlanes = 1.3;  // in the planar kernel, where the input planes of a group crowd L2
-constexpr double kGroupedGradient = 1.1;
+constexpr double kGroupedGradient = 1.8, kOneChannelGroupedGradient = 1.1;
 constexpr double kDotConvolution = 1.15, kDotGradient = 1.9;
 constexpr double kPlanarGradient = 1.3;
 
 // The depthwise kernel, in model 2.
-constexpr double kFmaLatency = 8;    // a depthwise tile with fewer rows waits for its sums
-constexpr double kFillWindow = 0.7;  // to load one input of that tile's window
-constexpr double kStartRun = 8;      // for that tile to start on a run
-constexpr double kListRun = 46;      // to find what is live of a run
-constexpr double kStartStrip = 150;  // to start on a strip of depthwise tiles
-constexpr double kStageVector = 5;   // to move a vector of groups into a plane, or out of a tile
+constexpr double kFmaLatency = 8;     // a depthwise tile with fewer rows waits for its sums
+constexpr double kFillWindow = 0.7;   // to load one input of that tile's window
+constexpr double kStartRun = 8;       // for that tile to start on a run
+constexpr double kListRun = 46;       // to find what is live of a run
+constexpr double kStartStrip = 150;   // to start on a strip of depthwise tiles
+constexpr double kStageVector = 3.5;  // to move a vector of groups into a plane, or out of a tile
 
 // Model 3 counts in multiply-adds of one line of channels, for each output pixel and channel.
 constexpr double kSparseFma = kLanes == 16 ? 1.4 : 1.2;  // which loads a line
@@ -91,13 +92,38 @@ int balanced_size(Index total, Index limit) { return ceil_div(total, ceil_div(to
 
 // ---- 1. The implicit GEMM ----
 
+bool has_contiguous_rows(const View& maps) { return maps.stride[kWidth] == 1; }
+
+// Any of the three passes, as this model sees it.
+struct GemmPass {
+  View x, weight, out;  // `weight` is (channels of `out`, channels of `x`)
+  bool allows_bf16;
+
+  // A convolution multiplies pairs of channels, and a weight gradient pairs of images.
+  explicit GemmPass(const Convolution& problem)
+      : x(problem.x),
+        weight(problem.out_by_in()),
+        out(problem.out),
+        allows_bf16(are_bf16(x, weight) && x.size[kChannel] % 2 == 0) {}
+  explicit GemmPass(const WeightGradient& problem)
+      : x(problem.x),
+        weight(problem.weight_out),
+        out(problem.grad),
+        allows_bf16(are_bf16(x, out) && x.size[kBatch] > 1) {}
+
+ private:
+  static bool are_bf16(const View& a, const View& b) {
+    return a.dtype == Dtype::bf16 && b.dtype == Dtype::bf16 && has_bf16_dot();
+  }
+};
+
 struct GemmEstimate {
   Kernel kernel;
   double cost_per_pixel;
 };
 
-// `weight` is (output channels, input channels) as the pass sees it.
-GemmEstimate cheapest_gemm(const View& weight) {
+GemmEstimate cheapest_gemm(const GemmPass& pass) {
+  const View& weight = pass.weight;
   const Index groups = weight.size[kGroup], taps = weight.size[kTap];
   const Index out = weight.size[kChannel], in = weight.size[kIn];
 
@@ -105,11 +131,15 @@ GemmEstimate cheapest_gemm(const View& weight) {
   // four channels at a time, and so has to move fewer than that one by one.
   const double scatter = cost::kScatterChannel * groups / taps;
   auto if_under_four = [](Index channels) { return channels < 4 ? channels : 0; };
-  auto if_several = [](Index channels) { return channels > 1 ? channels : 0; };
-  const double gemm_fma = out > kLanes ? 1.0 : cost::kOneColumnFma;
+  // gemm_grouped needs the groups innermost, so it also reorders the channels within a channels-last pixel.
+  auto if_reordered = [](const View& maps) {
+    return maps.size[kChannel] > 1 && !has_contiguous_rows(maps) ? maps.size[kChannel] : 0;
+  };
+  const double gemm_fma =
+      (out > kLanes ? 1.0 : cost::kOneColumnFma) * (pass.allows_bf16 ? cost::kBf16Pairs : 1);
   const double gemm = groups * in * ceil_div(out, kLanes) * gemm_fma + if_under_four(out) * scatter;
-  const double grouped =
-      ceil_div(groups, kLanes) * in * out * cost::kLoadingFma + (if_several(in) + if_several(out)) * scatter;
+  const double grouped = ceil_div(groups, kLanes) * in * out * cost::kLoadingFma +
+                         (if_reordered(pass.x) + if_reordered(pass.out)) * scatter;
   const double dot = groups * out * ceil_div(in, kLanes) * cost::kLoadingFma +
                      (cost::kSumLanes * out + if_under_four(in)) * scatter;
 
@@ -129,38 +159,22 @@ KernelChoice with_gemm_tile(Kernel kernel, const View& weight) {
   return {kernel, max_rows(columns), columns};
 }
 
-Kernel choose_float32_gemm(const View& weight, const Options& options) {
+KernelChoice choose_gemm(const GemmPass& pass, const Options& options) {
   const bool is_forced = options.forced == Kernel::gemm || options.forced == Kernel::gemm_grouped ||
                          options.forced == Kernel::gemm_dot;
-  return is_forced ? *options.forced : cheapest_gemm(weight).kernel;
-}
-
-// A convolution multiplies pairs of channels, and a weight gradient pairs of images.
-bool can_run_bf16(const Convolution& problem) {
-  return problem.x.dtype == Dtype::bf16 && problem.weight.dtype == Dtype::bf16 &&
-         problem.x.size[kChannel] % 2 == 0 && has_bf16_dot();
-}
-
-bool can_run_bf16(const WeightGradient& problem) {
-  return problem.x.dtype == Dtype::bf16 && problem.grad.dtype == Dtype::bf16 && problem.x.size[kBatch] > 1 &&
-         has_bf16_dot();
-}
-
-KernelChoice choose_gemm(const View& weight, bool allows_bf16, const Options& options) {
-  Kernel kernel = choose_float32_gemm(weight, options);
-  const bool wants_bf16 =
-      options.forced == Kernel::gemm_bf16 || (kernel == Kernel::gemm && options.forced != Kernel::gemm);
-  if (wants_bf16 && allows_bf16) kernel = Kernel::gemm_bf16;
-  return with_gemm_tile(kernel, weight);
+  Kernel kernel = is_forced ? *options.forced : cheapest_gemm(pass).kernel;
+  const bool wants_bf16 = options.forced == Kernel::gemm_bf16 || (kernel == Kernel::gemm && !is_forced);
+  if (wants_bf16 && pass.allows_bf16) kernel = Kernel::gemm_bf16;
+  return with_gemm_tile(kernel, pass.weight);
 }
 
 KernelChoice choose_gemm(const Convolution& problem, const Options& options) {
-  return choose_gemm(problem.out_by_in(), can_run_bf16(problem), options);
+  return choose_gemm(GemmPass(problem), options);
 }
 
 KernelChoice choose_gemm(const WeightGradient& problem, const Options& options) {
   const View& weight = problem.weight_out;
-  KernelChoice choice = choose_gemm(weight, can_run_bf16(problem), options);
+  KernelChoice choice = choose_gemm(GemmPass(problem), options);
   choice.rows = balanced_size(gemm_k_steps(choice.kernel, weight), choice.rows);
   return choice;
 }
@@ -177,8 +191,6 @@ bool can_run_planar(const PlanarTasks& tasks) {
   }
   return true;
 }
-
-bool has_contiguous_rows(const View& maps) { return maps.stride[kWidth] == 1; }
 
 // To move a box of one channel into a plane, or out of it.
 double plane_copy_cost(const View& maps, const Box& box) {
@@ -217,21 +229,23 @@ double planar_cost(const PlanarTasks& tasks, bool is_weight_gradient) {
   const double zeroing = in_planes * planes.input_stride();
   const double copying_in = in_planes * plane_copy_cost(tasks.input_phase(0), planes.plane.inputs);
   const double copying_out = out_planes * plane_copy_cost(tasks.grid, planes.plane.outputs);
-  return (arithmetic + zeroing + copying_in + copying_out) / volume(planes.plane.outputs);
+  const double starts = cost::kStartPlane * (in_planes + out_planes);
+  return (arithmetic + zeroing + copying_in + copying_out + starts) / volume(planes.plane.outputs);
 }
 
-double gemm_cost(const PlanarTasks& tasks, bool is_weight_gradient, bool allows_bf16) {
-  const GemmEstimate estimate = cheapest_gemm(tasks.weight);
+double gemm_cost(const GemmPass& pass, const PlanarTasks& tasks, bool is_weight_gradient) {
+  const GemmEstimate estimate = cheapest_gemm(pass);
   const GemmLayout layout(tasks.weight, with_gemm_tile(estimate.kernel, tasks.weight));
-  const double pairs = allows_bf16 && estimate.kernel == Kernel::gemm ? cost::kBf16Pairs : 1;
-  const double all_taps = pairs * estimate.cost_per_pixel + cost::kTapInTile * layout.panels() * layout.taps;
+  const double all_taps = estimate.cost_per_pixel + cost::kTapInTile * layout.panels() * layout.taps;
   const double tiles =
       (live_fraction(tasks) * all_taps + cost::kPixelInTile * layout.panels()) / tasks.groups();
   const Index in_planes = tasks.x.size[kChannel] * tasks.input_phases();
   const Index out_planes = tasks.out.size[kChannel] * tasks.output_phases();
   const bool is_grouped = estimate.kernel == Kernel::gemm_grouped;
   double factor = 1;
-  if (is_grouped && is_weight_gradient) factor = cost::kGroupedGradient;
+  if (is_grouped && is_weight_gradient) {
+    factor = tasks.weight.size[kIn] == 1 ? cost::kOneChannelGroupedGradient : cost::kGroupedGradient;
+  }
   if (estimate.kernel == Kernel::gemm_dot) {
     factor = is_weight_gradient ? cost::kDotGradient : cost::kDotConvolution;
   }
@@ -283,7 +297,7 @@ std::optional<KernelChoice> choose_direct(const Problem& problem, const Geometry
   const PlanarTasks tasks(problem, geometry, options.threads);
   std::optional<KernelChoice> best;
   const bool is_weight_gradient = std::is_same_v<Problem, WeightGradient>;
-  double least_cost = gemm_cost(tasks, is_weight_gradient, can_run_bf16(problem));
+  double least_cost = gemm_cost(GemmPass(problem), tasks, is_weight_gradient);
   auto consider = [&](const KernelChoice& choice, double cost) {
     if (options.forced ? options.forced != choice.kernel : cost >= least_cost) return;
     best = choice;

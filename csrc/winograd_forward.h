@@ -3,14 +3,16 @@
 // Each point is an implicit GEMM whose pixels are patches and whose taps are terms, with the same tile.
 //
 //   transform the weights, and pack them into panels                                 pack_weights
-//   for each chunk of the output            L3: its inputs, if they are staged       Chunks
-//     in parallel, for each slab of it,                                              run_chunk
+//   for each chunk of the output            L2 or L3: its inputs, if staged          Chunks
+//     for each slab of it,                                                           run_chunk
 //     each group and each range of panels
 //       transform the slab's inputs         L2 or L3: the planes                     InputPlanes
 //       for each panel                      L2: its sums at every point              run_slab
 //         for each point and K block        L1 or L2: the block's weights            multiply
 //           for each tile of patches        registers: rows x columns sums           WinogradTile
 //         transform the sums into outputs, pool them, and write them back            finish_panel
+//
+// Threads divide the chunks, or the work within each (see chunks.h).
 #pragma once
 
 #include <algorithm>

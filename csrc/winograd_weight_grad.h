@@ -3,8 +3,8 @@
 // A term's gradient is the sum, over patches, of its transformed input times the gradient at its point. That
 // in turn is the signed sum of the gradients of the outputs that the point adds to.
 //
-//   for each chunk of the output's gradient    L3: its inputs, if they are staged    Chunks
-//     in parallel, for each split,                                                   run_task
+//   for each chunk of the output's gradient    L2 or L3: its inputs, if staged       Chunks
+//     for each split,                                                                run_task
 //     each group and each range of terms
 //       for each slab of the split
 //         transform its gradient               L2 or L3: a plane for each point      transform_grad
@@ -13,6 +13,8 @@
 //           for each point and panel           L1: the gradient at the point         add_point
 //             for each term and tile           registers: rows x columns sums        GemmWeightGradTile
 //   in parallel: add up the splits, and transform the terms' gradients into the taps'  finish
+//
+// Threads divide the chunks, or the work within each (see chunks.h).
 #pragma once
 
 #include <algorithm>

@@ -67,6 +67,16 @@ def running_on(backend):
         cpu.set_instruction_set(before)
 
 
+@contextmanager
+def num_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def laid_out(tensor, layout):
     """A tensor of the same size with other strides; only "expanded" changes the values."""
     if layout == "channels_last" and tensor.ndim > 2:

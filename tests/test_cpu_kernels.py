@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layers import Layer, assert_matches, layers, running_on
+from layers import Layer, assert_matches, layers, num_threads, running_on
 
 import fsconv
 from fsconv.backends import cpu, explain
@@ -166,6 +166,20 @@ def test_the_sparse_kernel_is_exact(instruction_set):
 def test_sums_of_several_k_blocks_and_slabs_are_exact(instruction_set, kernel):
     layer = cross_layer(300, 70, size=(24, 24))
     assert check_forced(kernel, layer, torch.float32) == dict.fromkeys(PASSES, kernel)
+
+
+@pytest.mark.parametrize("kernel", ["gemm", "winograd"])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("batch", "size", "channels"),
+    [(6, (24, 25), 70), (1, (120, 97), 20), (19, (12, 14), 130), (1, (7, 40), 33)],
+    ids=["an image each", "bands of one image", "more chunks than parts", "shared"],
+)
+def test_staged_chunks_are_exact_however_threads_divide_them(kernel, threads, batch, size, channels):
+    layer = replace(cross_layer(channels, 18, size=size), batch=batch)
+    with num_threads(threads):
+        assert check_forced(kernel, layer, torch.float32) == dict.fromkeys(PASSES, kernel)
+        assert check_forced_block(kernel, layer, torch.float32, [2, 3])["forward_pool"] == kernel
 
 
 @pytest.mark.parametrize(
