@@ -1,4 +1,4 @@
-"""`convert` with an example finds masks wherever they are applied, and timing decides only speed."""
+"""`convert` with an example finds masks wherever they are applied."""
 
 import copy
 import inspect
@@ -12,43 +12,22 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from example_conversions import MASK, Builder, X, assert_learn_alike, passes, starts_with_zeros, timer, twins
 from masked_layers import SHAPE, STYLES, Buffered, HostTraffic, Multiplying, Wiping, network, pruned, train
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fsconv
 from fsconv import Shape, convert, converted_layers, plan_conversion, to_dense, torch_internals
-from fsconv.backends import cpu, explain
+from fsconv.backends import cpu
 from fsconv.surgery import masks, timing
-
-X = torch.randn(2, 3, 8, 7, generator=torch.Generator().manual_seed(0))
-MASK = torch.tensor(SHAPE.mask).float()
-WAYS = ("torch", "fsconv", "fsconv with torch's weight gradient")
-
-
-def timer(inference="fsconv", training="fsconv"):
-    """A stand-in for the timer, by which these ways take one second and the others two."""
-
-    def measure(ways, device):
-        for function in ways.values():
-            function()
-        winner = training if torch.is_grad_enabled() else inference
-        return {name: 1.0 if name == winner else 2.0 for name in ways}
-
-    return measure
 
 
 @pytest.fixture(autouse=True)
 def our_kernels_win(monkeypatch):
     monkeypatch.setattr(timing, "measure", timer())
-
-
-def passes(model):
-    return [one.name for one in explain(model, X).passes]
 
 
 class Parent(nn.Module):
@@ -109,20 +88,6 @@ class WipesOriginal(Parent):
         return self.conv(x)
 
 
-class Builder(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(4, 3, 5, 5) / 9)
-        self.gain = nn.Parameter(torch.zeros(4, 1, 1, 1))
-        self.register_buffer("mask", MASK.clone())
-
-    def forward(self, x):
-        return F.conv2d(x, self.build(), padding=2)
-
-    def build(self):
-        return self.gain.exp() * self.weight * self.mask
-
-
 class StartsAtZero(Builder):
     def build(self):
         return self.gain * self.weight * self.mask
@@ -155,17 +120,6 @@ class Checkpointed(Builder):
 WITH_MASK = [ParentWipes, ParentCallsForward, ParentMultiplies, ParentPassesWeight, WipesDirection]
 WITH_MASK += [WipesOriginal, Builder, StartsAtZero, StraightThrough]
 WATCHED = [*WITH_MASK, ZeroesSlices, BuildsFromBars, MaskInDict]
-
-
-def twins(make):
-    stock = make()
-    return convert(copy.deepcopy(stock), example_input=X), stock
-
-
-def assert_learn_alike(model, stock):
-    assert_close(train(model), train(stock))
-    assert_close(model.state_dict(), stock.state_dict())
-    assert_close(*([parameter.grad for parameter in net.parameters()] for net in (model, stock)))
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -235,12 +189,6 @@ class Thresholded(Builder):
         return self.weight * self.scores.relu()
 
 
-def starts_with_zeros():
-    layer = nn.Conv2d(3, 4, 5, padding=2)
-    layer.weight.data *= MASK
-    return layer
-
-
 @pytest.mark.parametrize("style", [starts_with_zeros, TrainingOnly, Thresholded])
 def test_zeros_that_do_not_last_are_no_holes(style):
     model, stock = twins(style)
@@ -270,88 +218,6 @@ def test_a_module_with_several_convolutions(child_is_pruned, monkeypatch):
     assert taps.keys() == {"[4x3x5x5]", "[4x3x3x3]", "child"}
     assert taps["[4x3x3x3]"] == 6 and taps["[4x3x5x5]"] == (25 if child_is_pruned else 9)
     assert_close(model(X), stock(X), atol=1e-4, rtol=1e-5)
-
-
-@st.composite
-def plain_layers(draw):
-    rank, transposed = draw(st.integers(1, 3)), draw(st.booleans())
-    torch.manual_seed(draw(st.integers(0, 999)))
-    options = {"stride": draw(st.integers(1, 2)), "padding": draw(st.integers(0, 2))}
-    if not transposed and draw(st.booleans()):
-        options = {"padding": "same", "padding_mode": draw(st.sampled_from(["zeros", "reflect"]))}
-    options |= {"groups": draw(st.sampled_from([1, 2, 4])), "dilation": draw(st.integers(1, 2))}
-    kind = getattr(nn, f"ConvTranspose{rank}d" if transposed else f"Conv{rank}d")
-    layer = kind(4, 4, draw(st.integers(1, 3)), bias=draw(st.booleans()), **options)
-    for parameter in layer.parameters():
-        parameter.data = torch.randint_like(parameter, 1, 4)
-    batch = [2] if draw(st.booleans()) else []
-    x = torch.randint(-3, 4, (*batch, 4, *[6] * rank)).float()
-    if rank == 2 and draw(st.booleans()):
-        layer.to(memory_format=torch.channels_last)
-    return layer, x.requires_grad_()
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=50)
-@given(plain_layers(), st.sampled_from(WAYS[1:]))
-def test_any_plain_layer_converts_exactly(case, way):
-    stock, x = case
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timing, "measure", timer(training=way))
-        layer = convert(copy.deepcopy(stock), example_input=x)
-    assert converted_layers(layer) == {"": (Shape.box(stock.kernel_size), True, True)}
-    results = []
-    for net in (layer, stock):
-        output = net(x)
-        results.append((output, torch.autograd.grad(output.relu_().sum(), [x, *net.parameters()])))
-    assert_close(*results, atol=0, rtol=0)
-    assert results[0][0].is_contiguous() == results[1][0].is_contiguous()
-
-
-@pytest.mark.parametrize("inference", WAYS[:2])
-@pytest.mark.parametrize("training", WAYS)
-def test_timing_chooses_the_kernels_and_nothing_else(inference, training, monkeypatch):
-    monkeypatch.setattr(timing, "measure", timer(inference, training))
-    stock = nn.Sequential(Multiplying(3, 4, 5, padding=2), Wiping(4, 4, 5, padding=2), nn.Conv2d(4, 2, 3))
-    plan = plan_conversion(stock, X)
-    model = convert(copy.deepcopy(stock), example_input=X)
-    assert_learn_alike(model, stock)
-
-    modes = (inference != "torch", training != "torch")
-    assert [entry.action for entry in plan] == ["convert" if any(modes) else "leave"] * 3
-    assert all(entry.inference == ((2, 1) if modes[0] else (1, 2)) for entry in plan)
-    assert all(entry.training == ((2, 1) if modes[1] else (1, 2)) for entry in plan)
-    assert [status[1:] for status in converted_layers(model).values()] == [modes] * 3 * any(modes)
-    assert passes(model).count("forward") == 3 * modes[1]
-    assert passes(model).count("weight_grad") == 3 * (training == "fsconv")
-    with torch.no_grad(), cpu.record_kernels() as kernels:
-        model(X)
-    assert len(kernels) == 3 * modes[0]
-    train(to_dense(model, masked=False))
-    assert model[0].weight.all()
-
-
-@pytest.mark.parametrize(
-    "options", [{"zeros": True}, {"zeros": True, "compact": True}, {"shapes": {"0": SHAPE}}]
-)
-def test_declared_holes_and_packing_do_not_depend_on_timing(options, monkeypatch):
-    monkeypatch.setattr(timing, "measure", timer("torch", "torch"))
-    stock = nn.Sequential(starts_with_zeros(), nn.Conv2d(4, 2, 3))
-    model = convert(copy.deepcopy(stock), example_input=X, **options)
-    assert_learn_alike(model, convert(stock, **options))
-
-
-def test_the_timer_takes_the_least_time_of_turns(monkeypatch):
-    monkeypatch.undo()
-    now = [0.0]
-    monkeypatch.setattr(timing, "clock", lambda: now[0])
-
-    def taking(*seconds):
-        durations = iter(seconds)
-        return lambda: now.__setitem__(0, now[0] + next(durations))
-
-    ways = {"noisy": taking(9, 2, 5, 3), "steady": taking(3, 3, 3, 3), "hopeless": taking(9, 8, 8)}
-    assert timing.measure(ways, torch.device("cpu")) == {"noisy": 2, "steady": 3, "hopeless": 8}
 
 
 class Stateful(nn.Module):
@@ -446,17 +312,6 @@ def test_holes_that_the_models_code_makes_cannot_be_opened():
         to_dense(model, masked=False)
 
 
-def test_a_plain_layer_uses_our_kernels_only_where_it_was_timed(monkeypatch):
-    model, _ = twins(lambda: nn.Conv2d(3, 4, 3))
-    assert passes(model)
-    with torch.autocast("cpu"):
-        assert not passes(model)
-    assert "fsconv" not in str(torch.export.export(model, (X,)).graph)
-    assert converted_layers(model.double()) == {}
-    monkeypatch.setattr(timing, "measure", timer("torch", "torch"))
-    assert not passes(convert(model.float(), example_input=X))
-
-
 @pytest.mark.parametrize("style", [ParentCallsForward, Builder, TwoWeights])
 def test_a_watched_model_compiles(style):
     torch.compiler.reset()
@@ -518,16 +373,6 @@ def test_complex_weights_keep_the_gradients_of_their_holes(has_example):
     for net in (model, stock):
         net(x).abs().mean().backward()
     assert_close(model.weight.grad, stock.weight.grad)
-
-
-@pytest.mark.parametrize("inference", WAYS[:2])
-@pytest.mark.parametrize("style", [Builder, lambda: nn.Conv2d(3, 4, 3)])
-def test_a_frozen_layer_follows_the_timing_of_inference(style, inference, monkeypatch):
-    monkeypatch.setattr(timing, "measure", timer(inference, "fsconv" if inference == "torch" else "torch"))
-    model, _ = twins(style)
-    with cpu.record_kernels() as kernels:
-        model.requires_grad_(False)(X)
-    assert len(kernels) == (inference == "fsconv")
 
 
 def test_a_converted_module_keeps_the_names_of_its_arguments():
@@ -618,14 +463,3 @@ def test_a_model_that_takes_a_gradient_in_its_forward(style):
     model, stock = twins(style)
     assert [status.shape for status in converted_layers(model).values()] == [SHAPE]
     assert_learn_alike(model, stock)
-
-
-@pytest.mark.parametrize("amount", [0.0, 0.3])
-def test_a_layer_is_timed_on_the_kernel_that_its_own_weight_gets(amount):
-    layer = prune.random_unstructured(nn.Conv2d(64, 64, 3), "weight", amount)
-    x = torch.randn(2, 64, 48, 48)
-    with cpu.record_kernels() as kernels:
-        convert(layer, example_input=x)
-        layer(x)
-    forward_kernels = {choice.kernel for name, choice in kernels if name == "forward"}
-    assert forward_kernels == {"gemm" if amount else "winograd"}

@@ -239,9 +239,13 @@ def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -
         # A trace would fix the number of tiles, and with it the batch size.
         return F.max_pool2d(F.relu(F.conv2d(input, weight) + bias), pool).to(result_type)
     is_finite = input.detach().isfinite()
-    input = input.where(is_finite, 0)  # the transform would spread one NaN over its whole image
+    needs_mask = not (input.is_cpu and is_finite.all())  # asking an accelerator would make the host wait
+    if needs_mask:
+        input = input.where(is_finite, 0)  # the transform would spread one NaN over its whole image
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or bias.requires_grad):
         output = _FftConvReluPool.apply(input, weight, bias, pool)
     else:
         output, _ = _forward(input, weight, bias, pool, keep_positions=False)
-    return output.add_(_nan_where_covered(~is_finite, weight.shape[2:], pool)).to(result_type)
+    if needs_mask:
+        output.add_(_nan_where_covered(~is_finite, weight.shape[2:], pool))
+    return output.to(result_type)
