@@ -79,8 +79,9 @@ class Chunks {
 
   // Calls work(chunk) for each. Where small chunks suit, they are divided into at most `parts`, and one
   // thread stages and computes a part: it then waits for no other, and finds the inputs in its own L2.
-  // Otherwise all threads share each chunk, which stays in L3. Returns `parts`, or their number if there were
-  // fewer.
+  // Otherwise all threads share each chunk, which stays in L3.
+  //
+  // Returns how many splits of a weight gradient the chunks have added to: `parts`, or fewer.
   template <class Work>
   Index for_each(int threads, Index parts, Work work) const {
     if (has_layout(x_, strides_)) {
@@ -96,8 +97,7 @@ class Chunks {
 
  private:
   static constexpr Index kOwnFloats = 1 << 16, kMaxOwnFloats = 1 << 19, kSharedFloatsPerThread = 1 << 19;
-  static constexpr Index kMinOwnPixels =
-      512;  // where the input allows, since each chunk reads all the weights
+  static constexpr Index kMinOwnPixels = 512;  // each chunk reads all the weights
   static constexpr Index kFloatsPerCopyTask = 1 << 17, kMinPixelsPerCopyTask = 256;
 
   struct Division {

@@ -88,6 +88,7 @@ class GemmForward {
     int strip_size, strip_capacity;
     KBlock *k_blocks, *k_blocks_end;
     InlineFetch fetch;
+    const char* x_end;  // where the fetch stops
   };
 
   AxisTaps axis_taps(const Geometry& geometry, int axis) const {
@@ -143,6 +144,9 @@ class GemmForward {
           chunk.x.offset(0, axes_[0].taps[t].shift, axes_[1].taps[t].shift, axes_[2].taps[t].shift);
     }
 
+    const View inputs = crop(chunk.x, chunk.inputs);
+    const char* const x_end = static_cast<const char*>(inputs.data) + stretch_bytes(inputs);
+
     // Size the tasks. A large slab has enough border pixels to fill whole tiles with them, so a task shrinks
     // only to give every thread work.
     const Index window_cells = product(problem_.pool);
@@ -168,6 +172,7 @@ class GemmForward {
       const Index part = index % parts;
       Task task;
       task.x = chunk.x;
+      task.x_end = x_end;
       task.tap_shifts = tap_shifts.data();
       task.matrices = even_part(layout_.matrices, matrix_parts, part / n_parts);
       task.n_blocks = even_part(layout_.n_blocks, n_parts, part % n_parts);
@@ -303,6 +308,7 @@ class GemmForward {
     for (const KBlock* block = task.k_blocks; block != task.k_blocks_end; ++block) {
       for (int i = 0; i < task.strip_size; ++i) {
         const TilePixels& tile = task.strip[i];
+        if (task.fetch.next >= task.x_end) task.fetch = InlineFetch::idle();
         block->micro_kernels[tile.count - 1](tile, *block, task.fetch);
       }
     }

@@ -75,10 +75,11 @@ class RowFetch {
   Index offset_ = 0;
 };
 
-// Fetches up to three maps during some tiles. Those that are one stretch of memory take turns inside the
-// tiles.
+// Fetches up to three maps. Those that are one stretch of memory take turns in the tiles' InlineFetch.
 class Prefetcher {
  public:
+  Prefetcher() = default;  // asks for nothing
+
   // Absent maps are left out. `k_steps` is the count in all the tiles together.
   Prefetcher(std::initializer_list<View> all_maps, Index tiles, Index k_steps) {
     Index bytes = 0;
@@ -93,7 +94,6 @@ class Prefetcher {
       }
     }
     step_ = fetch_step(bytes, k_steps);
-    end_ = fetch_.next;
   }
 
   // Call it before each tile, and give the result to the micro-kernel.
@@ -125,8 +125,8 @@ class Prefetcher {
   Stretch stretches_[kMaxMaps];
   int row_fetch_count_ = 0, stretch_count_ = 0, started_ = 0;
   InlineFetch fetch_ = InlineFetch::idle();
-  const char* end_;
-  Index step_;
+  const char* end_ = fetch_.next;  // of the stretch that is being fetched
+  Index step_ = 0;
 };
 
 FSCONV_TARGET_END

@@ -100,7 +100,7 @@ class WinogradWeightGrad {
     PaddedMaps x;
     InputPlanes inputs;
     GradPlanes grads;
-    Prefetcher prefetcher{{}, 1, 1};
+    Prefetcher prefetcher;
 
     bool sums_bias() const { return terms.begin == 0; }
     View own_group(const View& maps) const { return maps.slice(kGroup, {group, group + 1}); }
@@ -127,7 +127,7 @@ class WinogradWeightGrad {
     const Box largest_slab = grid_.patches_of(slabs[0]);
     const PaddedMaps group_x{x.floats() + group * x_strides_.group, x.stride, chunk.inputs, 0, zeros_};
     const Index patch_stride = std::min(kBlockChannels, x_strides_.group);
-    Task task{split, group, terms, group_x, InputPlanes(cover_, terms, largest_slab, patch_stride), {}};
+    Task task{split, group, terms, group_x, InputPlanes(cover_, terms, largest_slab, patch_stride), {}, {}};
     lay_out_grads(task, volume(largest_slab), scratch.grad_planes);
     if (chunk.is_first) clear_sums(task);
 
