@@ -23,7 +23,7 @@ from scipy import ndimage, signal
 from fsconv import training
 from fsconv.data.table import write_table
 from fsconv.fields.sound import detection, thresholds
-from fsconv.fields.sound.preset import THRESHOLD, Birdsong
+from fsconv.fields.sound.preset import AVERAGED_THRESHOLD, Birdsong
 from fsconv.fields.sound.scanner import ScannedFile
 from fsconv.fields.sound.spectrogram import BIRDSONG, Image
 from fsconv.fields.sound.survey import Recording
@@ -147,6 +147,11 @@ def measure_templates(reader: Any) -> None:
     report("averaged and sustained", counts_by_recording(averaged, fold_of, detection.SUSTAIN))
 
 
+def train_once(data: Path | list[Path], out: Path, **options: Any) -> None:
+    if not out.exists():
+        training.train(data, "birdsong", out, **options)
+
+
 def scans_of(model: Model, recordings: Sequence[Recording], **changes: Any) -> Scans:
     """The model's scores, with those `changes` to its fit."""
     scanner = model.scanner()
@@ -161,8 +166,8 @@ def measure_network(reader: Any, labels: Path, work: Path) -> None:
     fold_of, default, plain = folds_of(reader), [], []
     for fold in range(FOLDS):
         groups = [group for group in fold_of if fold_of[group] == fold]
-        if not (path := work / f"fold{fold + 1}.safetensors").exists():
-            training.train(labels, "birdsong", path, classes=SPECIES, annotated=True, test_groups=groups)
+        path = work / f"fold{fold + 1}.safetensors"
+        train_once(labels, path, classes=SPECIES, annotated=True, test_groups=groups)
         model, test = training.load_model(path), [each for each in reader.recordings if each.group in groups]
         default += scans_of(model, test)
         plain += scans_of(model, test, neighbours={})
@@ -193,12 +198,14 @@ def review_round(marked: Sequence[Recording], field: Sequence[Recording], work: 
     rows = sorted((str(path), call.label, call.start, call.end) for path, call in marks)
     write_table(labels := work / "labels.csv", ("path", "label", "start", "end"), rows)
     first, reviewed, unreviewed = (work / name for name in ROUND)
-    training.train(labels, "birdsong", first, **SMALL)
+    train_once(labels, first, **SMALL)
     paths = [each.sound.path for each in field]
-    training.predict(first, paths, work / "field.csv", clips=work / "clips", quiet=True)
+    training.predict(
+        first, paths, work / "field.csv", clips=work / "clips", threshold=AVERAGED_THRESHOLD, quiet=True
+    )
     write_verdicts(work / "clips/review.csv", field, work / "marked.csv")
-    training.train([labels, work / "marked.csv"], "birdsong", reviewed, init=first, **SMALL)
-    training.train(labels, "birdsong", unreviewed, init=first, **SMALL)
+    train_once([labels, work / "marked.csv"], reviewed, init=first, **SMALL)
+    train_once(labels, unreviewed, init=first, **SMALL)
 
 
 def measure_review(reader: Any, work: Path) -> None:
@@ -209,12 +216,11 @@ def measure_review(reader: Any, work: Path) -> None:
     for turn in range(FOLDS):
         marked, field, test = folds[turn:] + folds[:turn]
         folder = work / f"review{turn + 1}"
-        if not (folder / ROUND[-1]).exists():
-            folder.mkdir(exist_ok=True)
-            review_round(marked, field, folder)
+        folder.mkdir(exist_ok=True)
+        review_round(marked, field, folder)
         for name in ROUND:
             for recording, windows in scans_of(training.load_model(folder / name), test):
-                events = detection.merge_windows(windows, SPECIES, THRESHOLD, detection.SUSTAIN)
+                events = detection.merge_windows(windows, SPECIES, AVERAGED_THRESHOLD, detection.SUSTAIN)
                 counts[name].append(detection.count_events(events, recording, SPECIES))
     false = {name: np.array([detection.overall(each)["false"] for each in counts[name]]) for name in ROUND}
     for name in ROUND:

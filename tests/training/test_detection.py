@@ -156,7 +156,7 @@ def test_the_other_classes_settle_what_a_classs_own_counts_leave_open():
 
 @pytest.mark.parametrize("recording", [half_hour([]), half_hour([Call("a", 1, 2)], complete=False)])
 def test_no_threshold_is_chosen_without_both_calls_and_background(recording):
-    assert choose(sweep(scan_of([0.9] * 3 + [0.8] * 9), recording, "a", THRESHOLDS), "a") == {"a": 0.5}
+    assert choose(sweep(scan_of([0.9] * 3 + [0.8] * 9), recording, "a", THRESHOLDS), "a") == {}
 
 
 def test_a_fold_is_judged_at_the_threshold_of_the_other_folds():

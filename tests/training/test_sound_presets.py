@@ -18,7 +18,7 @@ from fsconv.fields.registry import parts_of
 from fsconv.fields.sound.layouts import read_survey
 from fsconv.fields.sound.pipeline import SoundFit
 from fsconv.fields.sound.preset import Birdsong, Wingbeat
-from fsconv.fields.sound.scanner import SoundScanner
+from fsconv.fields.sound.scanner import ScannedFile, SoundScanner
 from fsconv.fields.sound.spectrogram import BIRDSONG, WINGBEAT
 from fsconv.fields.sound.windows import Cut
 from fsconv.fields.sound.wingbeat import WingbeatPipeline
@@ -336,6 +336,18 @@ def test_stored_thresholds_decide_unless_options_replace_them(detector, tmp_path
     assert found(threshold=1, class_threshold="Rising=0.5") == ["rising"]
     with pytest.raises(InputError, match="expected CLASS=X"):
         found(class_threshold="owl=0.5")
+
+
+def test_a_song_is_averaged_at_a_lower_threshold_and_a_lone_call_is_not(tmp_path):
+    sound = write_sound(tmp_path / "a.wav", [], 8)
+    song = "".join(f"{0.3 * n}\t{0.3 * n + 0.2}\tlark\n" for n in range(8))
+    (tmp_path / "a.txt").write_text(song + "4\t4.2\towl\n7\t7.2\towl\n")
+    pipeline, _ = fitted(Birdsong(annotated=True), tmp_path)
+    scanner = SoundScanner(pipeline.preset, pipeline.fit, ["lark", "owl"], "multilabel")
+    assert scanner.thresholds.tolist() == [0.35, 0.5]
+    scores = [0.1] * 10 + [0.9, 0.4] + [0.1] * 10  # stray for a lark, and a call for an owl
+    scored = [((at, at + 2), np.full(2, score)) for at, score in enumerate(scores)]
+    assert ScannedFile(scanner, sound, scored).events() == [(10, 13, "owl", 0.9)]
 
 
 def test_the_summary_has_every_file_and_only_the_time_that_was_searched(detector, tmp_path):

@@ -10,6 +10,7 @@ from fsconv.fields.options import checked, option
 from fsconv.fields.preset import Preset, Recipe
 
 THRESHOLD = 0.5  # for a class that has none of its own
+AVERAGED_THRESHOLD = 0.35  # the same if its scores are averaged, which lowers their peaks
 MIN_FRAMES = 8  # three pools of 2 must leave one column
 
 

@@ -18,7 +18,7 @@ from fsconv.fields.interfaces import Reader, Stream, Table
 from fsconv.fields.sound import detection, thresholds
 from fsconv.fields.sound.layouts import read_survey
 from fsconv.fields.sound.pipeline import SoundFit
-from fsconv.fields.sound.preset import SoundPreset
+from fsconv.fields.sound.preset import THRESHOLD, SoundPreset
 from fsconv.fields.sound.scanner import ScannedFile, SoundScanner
 from fsconv.fields.sound.segments import (
     add_background,
@@ -141,7 +141,8 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
             fit = self.fit(scanner.preset, learnt, np.random.default_rng(0))
             bounds, neighbours = self.earlier.bounds | fit.bounds, self.earlier.neighbours | fit.neighbours
             scanner = replace(scanner, fit=replace(fit, bounds=bounds, neighbours=neighbours))
-        chosen = thresholds.choose(self._scan(scanner, stream, self._files_within(held)), scanner.classes)
+        counts = self._scan(scanner, stream, self._files_within(held))
+        chosen = scanner.default_thresholds | thresholds.choose(counts, scanner.classes)
         chosen |= scanner.preset.given_thresholds(scanner.classes)
         self.data.notes.append(f"Thresholds: {', '.join(f'{name} {at:g}' for name, at in chosen.items())}.")
         return replace(scanner.fit, thresholds=chosen)
@@ -152,6 +153,7 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
             return None
         return {
             "fold": self.data.segments.index(test[0]),  # the same under every seed
+            "defaults": scanner.default_thresholds,
             "given": scanner.preset.given_thresholds(scanner.classes),
             "counts": self._scan(scanner, stream, recordings),
         }
@@ -179,7 +181,8 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
         used: dict[str, list[float]] = {name: [] for name in classes}
         for fold in assessed:
             others = [each["counts"] for each in assessed if each["fold"] != fold["fold"]]
-            chosen = thresholds.choose(thresholds.add_sweeps(others), classes) | fold["given"]
+            defaults = fold.get("defaults") or dict.fromkeys(classes, THRESHOLD)  # older folds have none
+            chosen = defaults | thresholds.choose(thresholds.add_sweeps(others), classes) | fold["given"]
             for name, threshold in chosen.items():
                 used[name].append(threshold)
                 parts.append({name: fold["counts"][str(threshold)][name]})

@@ -17,7 +17,7 @@ from fsconv.data.scores import predicted_label
 from fsconv.fields.interfaces import Findings, Row, Scanner, Tagged, Tally
 from fsconv.fields.sound.detection import Event, ScoredWindow, merge_windows, smoothed
 from fsconv.fields.sound.pipeline import SoundFit
-from fsconv.fields.sound.preset import THRESHOLD, SoundPreset, Windowing
+from fsconv.fields.sound.preset import AVERAGED_THRESHOLD, THRESHOLD, SoundPreset, Windowing
 from fsconv.fields.sound.review import write_review
 from fsconv.fields.sound.sound import SUFFIXES, Sound
 from fsconv.fields.sound.spectrogram import DAMAGED, Image
@@ -45,8 +45,14 @@ class SoundScanner(Scanner[SoundPreset, SoundFit]):
         preset = self.preset
         if "threshold" in self.given and "class_threshold" not in self.given:
             preset = replace(preset, class_threshold=())  # the one that `train` was given
-        by_class = self.fit.thresholds | preset.given_thresholds(self.classes)
-        return np.array([by_class.get(name, THRESHOLD) for name in self.classes])
+        by_class = self.default_thresholds | self.fit.thresholds | preset.given_thresholds(self.classes)
+        return np.array([by_class[name] for name in self.classes])
+
+    @property
+    def default_thresholds(self) -> dict[str, float]:
+        """For the classes that no held-out file can choose for."""
+        neighbours = self.fit.neighbours
+        return {name: AVERAGED_THRESHOLD if neighbours.get(name) else THRESHOLD for name in self.classes}
 
     @property
     def format(self) -> str:

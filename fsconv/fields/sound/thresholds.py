@@ -12,7 +12,6 @@ from fsconv.fields.sound.detection import (
     figures,
     merge_windows,
 )
-from fsconv.fields.sound.preset import THRESHOLD
 from fsconv.fields.sound.survey import Recording, spans_of
 
 THRESHOLDS = (*(step / 20 for step in range(1, 20)), 0.99)
@@ -63,14 +62,14 @@ def choose(counts: Sweep, classes: Sequence[str]) -> dict[str, float]:
     """Each class's threshold: that with the best sum of its own F1 and the classes' mean F1.
 
     A few held-out files give one class a ragged curve, whose peak is partly chance. Of several best
-    thresholds the middle one wins. A class keeps `THRESHOLD` unless the counts cover both calls of it and
+    thresholds the middle one wins. A class is left out unless the counts cover both calls of it and
     sound without it.
     """
-    chosen = dict.fromkeys(classes, THRESHOLD)
+    chosen = {}
     merits = {
         name: np.array([_merit(counts[str(threshold)][name]) for threshold in THRESHOLDS])
         for name in classes
-        if counts and counts[str(THRESHOLD)][name]["absent_windows"]
+        if counts and counts[str(THRESHOLDS[0])][name]["absent_windows"]
     }
     merits = {name: own for name, own in merits.items() if own.any()}
     for name, own in merits.items():
