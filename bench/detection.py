@@ -45,7 +45,8 @@ SMALL: dict[str, Any] = {
     "holdout": 0,
     "quiet": True,
 }
-ROUND = ("first", "reviewed", "unreviewed")  # the last two are trained on from the first
+REVIEWS = {"reviewed": AVERAGED_THRESHOLD, "reviewed-widely": 0.2}  # by the threshold of their search
+ROUND = ("first", "unreviewed", *REVIEWS)  # all are trained on from the first
 Template = tuple[int, np.ndarray]  # its lowest bin, and its pixels (bins, FRAMES)
 Folds = dict[str, int]  # by group, which is a recording here
 Scans = list[tuple[Recording, list[detection.ScoredWindow]]]
@@ -197,15 +198,14 @@ def review_round(marked: Sequence[Recording], field: Sequence[Recording], work: 
     marks = ((each.sound.path.absolute(), c) for each in marked for c in [*each.calls, *each.unselected])
     rows = sorted((str(path), call.label, call.start, call.end) for path, call in marks)
     write_table(labels := work / "labels.csv", ("path", "label", "start", "end"), rows)
-    first, reviewed, unreviewed = (work / name for name in ROUND)
+    first, paths = work / "first", [each.sound.path for each in field]
     train_once(labels, first, **SMALL)
-    paths = [each.sound.path for each in field]
-    training.predict(
-        first, paths, work / "field.csv", clips=work / "clips", threshold=AVERAGED_THRESHOLD, quiet=True
-    )
-    write_verdicts(work / "clips/review.csv", field, work / "marked.csv")
-    train_once([labels, work / "marked.csv"], reviewed, init=first, **SMALL)
-    train_once(labels, unreviewed, init=first, **SMALL)
+    train_once(labels, work / "unreviewed", init=first, **SMALL)
+    for name, threshold in REVIEWS.items():
+        clips, verdicts = work / f"{name}-clips", work / f"{name}.csv"
+        training.predict(first, paths, work / "field.csv", clips=clips, threshold=threshold, quiet=True)
+        write_verdicts(clips / "review.csv", field, verdicts)
+        train_once([labels, verdicts], work / name, init=first, **SMALL)
 
 
 def measure_review(reader: Any, work: Path) -> None:
@@ -225,10 +225,10 @@ def measure_review(reader: Any, work: Path) -> None:
     false = {name: np.array([detection.overall(each)["false"] for each in counts[name]]) for name in ROUND}
     for name in ROUND:
         report(name, counts[name])
-        if name != "reviewed":
-            cut = false[name] - false["reviewed"]
-            low, high = np.percentile(cut[resamples(len(cut))].sum(1), [2.5, 97.5])
-            print(f"  the reviewed model has {cut.sum()} fewer false events ({low:.0f} to {high:.0f})")
+        for other in ("first", "unreviewed") if name in REVIEWS else ():
+            change = false[name] - false[other]
+            low, high = np.percentile(change[resamples(len(change))].sum(1), [2.5, 97.5])
+            print(f"  false events against {other}: {change.sum():+} ({low:+.0f} to {high:+.0f})")
 
 
 def main() -> None:
