@@ -140,7 +140,7 @@ class SoundReader(Reader[SoundPreset, SoundFit]):
             learnt = [segment for segment in self.data.segments if segment.group not in held_groups]
             fit = self.fit(scanner.preset, learnt, np.random.default_rng(0))
             bounds, neighbours = self.earlier.bounds | fit.bounds, self.earlier.neighbours | fit.neighbours
-            scanner = replace(scanner, fit=replace(fit, bounds=bounds, neighbours=neighbours))
+            scanner.fit = replace(fit, bounds=bounds, neighbours=neighbours)
         counts = self._scan(scanner, stream, self._files_within(held))
         chosen = scanner.default_thresholds | thresholds.choose(counts, scanner.classes)
         chosen |= scanner.preset.given_thresholds(scanner.classes)
