@@ -53,7 +53,7 @@ constexpr double kScatterChannel = 4.8;      // to stage a channel by itself, wh
 constexpr double kSumLanes = 3;              // to sum the lanes of a vector, in units of kScatterChannel
 constexpr double kPixelInTile = 15;          // to put a pixel into a GEMM tile
 constexpr double kTapInTile = 7;             // for that pixel to start on a tap
-constexpr double kPlanarFma = 1.45;          // in a planar tile
+constexpr double kPlanarFma = 1.3;           // in a planar tile
 constexpr double kPlanarOneColumnFma = 2.6;  // in one with a single column
 constexpr double kTransposeFloat = 1.65;     // to move a float in a transpose
 constexpr double kMoveFloat = 1.85;          // to move a float by itself
@@ -67,7 +67,7 @@ constexpr double kStartPlane = 30;           // to start on the plane of one cha
 constexpr double kDepthwiseGradient = 1.15;
 constexpr double kLargePlanes = 1.3;  // in the planar kernel, where the input planes of a group crowd L2
 constexpr double kGroupedGradient = 1.8, kOneChannelGroupedGradient = 1.1;
-constexpr double kDotConvolution = 1.15, kDotGradient = 1.9;
+constexpr double kDotConvolution = 1.4, kDotGradient = 1.9;
 constexpr double kPlanarGradient = 1.3;
 
 // The depthwise kernel, in model 2.
