@@ -51,15 +51,23 @@ def config_after(earlier: Model, preset: str, filters: str | None, given: dict[s
     return replace(config, filter="earlier", dfmax=())  # so that no shapes are designed
 
 
-def adopt_classes(earlier: Model, data: Dataset) -> None:
-    """Put the earlier model's classes first, in its order. A class with no examples would be unlearnt."""
+def adopt_classes(earlier: Model, data: Dataset, selection: Sequence[str]) -> None:
+    """Put the earlier model's classes first, in its order. A class with no examples would be unlearnt.
+
+    `selection` is this run's `--classes`.
+    """
     if missing := [name for name in earlier.classes if name not in data.classes]:
         cause = f"the data has no {listing(missing, 10)}, which the model in --init would forget"
         raise InputError(f"{cause}; give its training data too")
+    new = [name for name in data.classes if name not in earlier.classes]
+    earlier_selection = earlier.training.get("selection")
+    if new and earlier_selection and not selection:
+        cause = f"the model in --init was trained with --classes {','.join(earlier_selection)}"
+        raise InputError(f"{cause}; give that again, or name {listing(new, 10)} there too")
     if data.output != earlier.output and (earlier.output, data.output) != ("logit", "softmax"):
         cause = f"the model in --init has the output {earlier.output}, and this data gives {data.output}"
         raise InputError(f"{cause}; read the data with the options that the model was trained with")
-    data.classes = list(dict.fromkeys([*earlier.classes, *data.classes]))
+    data.classes = [*earlier.classes, *new]
 
 
 def take_weights(earlier: Model, member: int, net: nn.Module) -> None:

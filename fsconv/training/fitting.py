@@ -49,7 +49,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
     with quietly(run.quiet):
         reader = read(data, config.preset, run, nearest_folder(out.parent), earlier=earlier)
         if earlier:
-            continuing.adopt_classes(earlier, reader.data)
+            continuing.adopt_classes(earlier, reader.data, run.classes)
         segments, held = _split(reader, run, earlier)
         if run.holdout and not held:
             reader.data.notes.append("There are too few groups to hold any out, so no accuracy is measured.")
@@ -63,6 +63,7 @@ def train(data: Paths, preset: str, out: str | Path, filters: str | None = None,
         model.pipeline = replace(model.pipeline, fit=reader.calibrate(model.scanner(), model.stream, held))
         model.training["data"] = summarise(reader.data, model.preset.unit, held)
         model.training["groups"] = continuing.record_groups(earlier, segments, held)
+        model.training["selection"] = list(run.classes)
         model.training["notes"] = reader.data.notes
         model.training["held_out"] = _measure(model, held) if held else None
         if world()[0] == 0:

@@ -107,4 +107,8 @@ def test_both_networks_for_variants_take_a_third_class(place):
     Path("known.vcf").write_text(header + "".join(rows))
     options = {"genome": "genome.fa", "size": 65, "width": 0.05, "place": place, "epochs": 1, "quiet": True}
     train("known.vcf", "gene", "first", "3", classes="a,b", **options)
-    assert train("known.vcf", "gene", "second", init="first", **options).classes == ["a", "b", "c"]
+    with pytest.raises(InputError, match="trained with --classes a,b; give that again, or name c"):
+        train("known.vcf", "gene", "second", init="first", **options)
+    assert train("known.vcf", "gene", "second", init="first", classes="a,b,c", **options).classes == list(
+        "abc"
+    )
