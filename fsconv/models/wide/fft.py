@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from fsconv.torch_internals import is_transformed, needs_stock_ops
+from fsconv.torch_internals import has_dispatch_mode, is_traced, is_transformed, needs_stock_ops
 
 # Pixels in a tile. Each CPU thread wants its share in its own cache, and an accelerator wants few launches.
 _CPU_TILE = 1 << 18  # for each thread
@@ -239,7 +239,9 @@ def fft_conv_relu_pool(input: Tensor, weight: Tensor, bias: Tensor, pool: int) -
         # A trace would fix the number of tiles, and with it the batch size.
         return F.max_pool2d(F.relu(F.conv2d(input, weight) + bias), pool).to(result_type)
     is_finite = input.detach().isfinite()
-    needs_mask = not (input.is_cpu and is_finite.all())  # asking an accelerator would make the host wait
+    # A graph cannot depend on the values, and asking an accelerator for them would make the host wait.
+    can_look = input.is_cpu and not is_traced() and not has_dispatch_mode()
+    needs_mask = not (can_look and is_finite.all())
     if needs_mask:
         input = input.where(is_finite, 0)  # the transform would spread one NaN over its whole image
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or bias.requires_grad):
